@@ -1,0 +1,1 @@
+"""What it takes to measure a pool without a real model."""

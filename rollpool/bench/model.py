@@ -1,0 +1,267 @@
+"""A simulated chat-completions server, cheap enough that a benchmark measures its client.
+
+    python -m rollpool.bench.model --port 0 --latency-ms 50
+
+It listens on loopback only, prints its URL, and always answers "42". When the first user message
+contains `[tools=N]`, the answer comes after N turns that each call the offered `lookup` tool, with
+the keys k0, k1 and so on.
+
+    POST /v1/chat/completions
+    GET  /v1/models
+    GET  /stats      completions received ("requests") and still held back ("waiting")
+    POST /release    send every held completion at once
+"""
+
+import argparse
+import asyncio
+import http.client
+import re
+import resource
+import select
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import cast
+
+import httptools
+import msgspec
+import uvloop
+
+_HOST = "127.0.0.1"
+_START_TIMEOUT_S = 60
+_TOOL_TURNS = re.compile(r"\[tools=([0-9]{1,9})\]")
+_HEAD = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+_COMPLETION = (
+    b'{"id":"chatcmpl-%d","object":"chat.completion","created":1,"model":%b,'
+    b'"choices":[{"index":0,"logprobs":null,%b}],'
+    b'"usage":{"prompt_tokens":%d,"completion_tokens":1,"total_tokens":%d}}'
+)
+_ANSWER = b'"finish_reason":"stop","message":{"role":"assistant","content":"42"}'
+_TOOL_CALL = (
+    b'"finish_reason":"tool_calls","message":{"role":"assistant","content":null,"tool_calls":'
+    b'[{"id":"call_%d","type":"function",'
+    rb'"function":{"name":%b,"arguments":"{\"key\": \"k%d\"}"}}]}'
+)
+
+
+# Only the fields that decide the reply are declared, so the decoder skips everything else.
+class _Part(msgspec.Struct, gc=False):
+    text: str = ""
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: str
+    content: str | list[_Part] | None = None
+
+
+class _Function(msgspec.Struct, gc=False):
+    name: str
+
+
+class _Tool(msgspec.Struct, gc=False):
+    function: _Function
+
+
+class _Request(msgspec.Struct, gc=False):
+    messages: list[_Message]
+    model: str = "mock"
+    tools: list[_Tool] | None = None
+    stream: bool | None = None
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+_encode = msgspec.json.encode
+
+
+def _ok(body: bytes) -> bytes:
+    return _HEAD % (200, b"OK", len(body), body)
+
+
+def _refusal(status: HTTPStatus, reason: str) -> bytes:
+    body = _encode({"error": {"message": reason}})
+    return _HEAD % (status, status.phrase.encode(), len(body), body)
+
+
+def _choice(request: _Request) -> bytes:
+    prompt = next((m.content for m in request.messages if m.role == "user"), None) or ""
+    if not isinstance(prompt, str):
+        prompt = "".join(part.text for part in prompt)
+    if not (asked := _TOOL_TURNS.search(prompt)):
+        return _ANSWER
+    turn = [message.role for message in request.messages].count("tool")
+    if turn >= int(asked[1]):
+        return _ANSWER
+    for tool in request.tools or ():
+        if "lookup" in tool.function.name:
+            return _TOOL_CALL % (turn, _encode(tool.function.name), turn)
+    raise ValueError(f"{asked[0]} needs a tool with 'lookup' in its name, and none is offered")
+
+
+def _completion(body: bytes, serial: int) -> bytes:
+    request = _decode(body)
+    if request.stream:
+        raise ValueError("the simulated model does not stream; leave out 'stream'")
+    tokens = len(body) // 4
+    return _ok(_COMPLETION % (serial, _encode(request.model), _choice(request), tokens, tokens + 1))
+
+
+class _Server:
+    def __init__(self, latency_s: float) -> None:
+        self.latency_s = latency_s
+        self.requests = 0
+        self.connections: set[_Connection] = set()
+
+    def control(self, method: bytes, path: bytes) -> bytes:
+        match method, path:
+            case b"GET", b"/v1/models":
+                model = {"id": "mock", "object": "model", "created": 1, "owned_by": "rollpool"}
+                return _ok(_encode({"object": "list", "data": [model]}))
+            case b"GET", b"/stats":
+                waiting = sum(len(connection.held) for connection in self.connections)
+                return _ok(_encode({"requests": self.requests, "waiting": waiting}))
+            case b"POST", b"/release":
+                for connection in list(self.connections):
+                    while connection.held:
+                        connection.release_oldest()
+                return _ok(b"{}")
+        return _refusal(HTTPStatus.NOT_FOUND, "the simulated model has no such route")
+
+
+class _Connection(asyncio.Protocol):
+    """One client. The `on_*` methods are called by the HTTP parser."""
+
+    def __init__(self, server: _Server) -> None:
+        self.held: deque[tuple[asyncio.TimerHandle, bytes, bool]] = deque()
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._chunks: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        for timer, _, _ in self.held:
+            timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._send(_refusal(HTTPStatus.BAD_REQUEST, f"not plain HTTP/1.1: {error}"), False)
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        server, method = self._server, self._parser.get_method()
+        path, body = self._url.partition(b"?")[0], b"".join(self._chunks)
+        self._url, self._chunks = b"", []
+        keep_alive = self._parser.should_keep_alive()
+        if path != b"/v1/chat/completions" or method != b"POST":
+            self._send(server.control(method, path), keep_alive)
+            return
+        server.requests += 1
+        try:
+            reply = _completion(body, server.requests)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            self._send(_refusal(HTTPStatus.BAD_REQUEST, str(error)), keep_alive)
+            return
+        if server.latency_s:
+            timer = asyncio.get_running_loop().call_later(server.latency_s, self.release_oldest)
+            self.held.append((timer, reply, keep_alive))
+        else:
+            self._send(reply, keep_alive)
+
+    def release_oldest(self) -> None:
+        timer, reply, keep_alive = self.held.popleft()
+        timer.cancel()
+        self._send(reply, keep_alive)
+
+    def _send(self, reply: bytes, keep_alive: bool) -> None:
+        if self._transport.is_closing():
+            return
+        self._transport.write(reply)
+        if not keep_alive:
+            self._transport.close()
+
+
+@dataclass(frozen=True)
+class SimulatedModel:
+    """A handle on a running server."""
+
+    port: int
+
+    @property
+    def base_url(self) -> str:
+        return f"http://{_HOST}:{self.port}/v1"
+
+    def stats(self) -> dict[str, int]:
+        return self._ask("GET", "/stats")
+
+    def release(self) -> None:
+        self._ask("POST", "/release")
+
+    def _ask(self, method: str, path: str) -> dict[str, int]:
+        with closing(http.client.HTTPConnection(_HOST, self.port, timeout=30)) as connection:
+            connection.request(method, path)
+            return msgspec.json.decode(connection.getresponse().read(), type=dict[str, int])
+
+
+@contextmanager
+def simulated_model(latency_ms: float = 0) -> Iterator[SimulatedModel]:
+    """Run the server in a child process, which ends with the block or with this process."""
+    flags = ["--port=0", f"--latency-ms={latency_ms}", "--until-stdin-closes"]
+    command = [sys.executable, "-m", "rollpool.bench.model", *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout is not None
+        try:
+            output = select.poll()
+            output.register(child.stdout, select.POLLIN)
+            if not output.poll(_START_TIMEOUT_S * 1000) or not (url := child.stdout.readline()):
+                raise RuntimeError("the simulated model did not start; see its standard error")
+            yield SimulatedModel(port=int(url.rpartition(b":")[2]))
+        finally:
+            child.kill()
+
+
+async def _serve(port: int, latency_s: float, until_stdin_closes: bool) -> None:
+    loop, server, over = asyncio.get_running_loop(), _Server(latency_s), asyncio.Event()
+    try:
+        listener = await loop.create_server(lambda: _Connection(server), _HOST, port, backlog=8192)
+    except (OSError, OverflowError) as error:
+        sys.exit(f"cannot listen on port {port}: {error}. Use --port 0 to take a free one.")
+    if until_stdin_closes:
+        # The parent never writes, so the pipe turns readable only when it dies, even by SIGKILL.
+        loop.add_reader(sys.stdin.fileno(), over.set)
+    print(f"http://{_HOST}:{listener.sockets[0].getsockname()[1]}", flush=True)
+    await over.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--port", type=int, default=0, help="0, the default, takes a free one")
+    parser.add_argument("--latency-ms", type=float, default=0, help="delay of each completion")
+    parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    # Every request in flight holds a socket, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with suppress(KeyboardInterrupt):
+        uvloop.run(_serve(args.port, args.latency_ms / 1000, args.until_stdin_closes))
+
+
+if __name__ == "__main__":
+    main()
