@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).resolve().parents[2] / "bench"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter needs Linux")
+
+
+@pytest.mark.parametrize("system", ["floor", "rollpool"])
+@pytest.mark.parametrize(
+    ("workload", "figure"), [("tools", "cpu_ms"), ("inflight", "kb_in_flight")]
+)
+def test_a_driver_does_the_whole_workload(system: str, workload: str, figure: str) -> None:
+    # The meter itself fails on a wrong reward or a wrong number of model calls.
+    command = [sys.executable, BENCH / "launch.py", system, workload, "-c", "8", "--seconds", "0.1"]
+    assert figure in json.loads(subprocess.check_output(command))
