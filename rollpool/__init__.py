@@ -1,0 +1,71 @@
+"""A rollout worker pool for reinforcement learning on language models.
+
+The names in `__all__` are the public interface. Each loads on first use, so that importing the
+package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollpool.client.pool import AsyncPool
+    from rollpool.client.sync import Pool
+    from rollpool_episode.agent import Agent
+    from rollpool_episode.errors import InfrastructureError
+    from rollpool_episode.harness import Harness, HarnessContext
+    from rollpool_episode.marks import metric, reward, stop, tool
+    from rollpool_episode.task import Task, Taskset
+    from rollpool_episode.toolset import State, Toolset
+    from rollpool_episode.trace import Trace
+    from rollpool_episode.tracefile import read_traces
+    from rollpool_protocol.errors import PoolError, UsageError
+    from rollpool_worker.node.settings import Elastic
+
+__all__ = [
+    "Agent",
+    "AsyncPool",
+    "Elastic",
+    "Harness",
+    "HarnessContext",
+    "InfrastructureError",
+    "Pool",
+    "PoolError",
+    "State",
+    "Task",
+    "Taskset",
+    "Toolset",
+    "Trace",
+    "UsageError",
+    "metric",
+    "read_traces",
+    "reward",
+    "stop",
+    "tool",
+]
+
+_HOMES = {
+    "rollpool.client.pool": ["AsyncPool"],
+    "rollpool.client.sync": ["Pool"],
+    "rollpool_episode.agent": ["Agent"],
+    "rollpool_episode.errors": ["InfrastructureError"],
+    "rollpool_episode.harness": ["Harness", "HarnessContext"],
+    "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],
+    "rollpool_episode.task": ["Task", "Taskset"],
+    "rollpool_episode.toolset": ["State", "Toolset"],
+    "rollpool_episode.trace": ["Trace"],
+    "rollpool_episode.tracefile": ["read_traces"],
+    "rollpool_protocol.errors": ["PoolError", "UsageError"],
+    "rollpool_worker.node.settings": ["Elastic"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(home), name)
+                return value
+        raise AttributeError(f"module 'rollpool' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""What both ends of a pool share: tasks, tasksets, toolsets, agents and traces."""

@@ -1,0 +1,1 @@
+"""What travels between rollpool's processes, and the link that carries it."""

@@ -1,0 +1,127 @@
+"""The broker's decisions: `handle(stimulus, now) -> effects`, with no I/O, clock or randomness."""
+
+from collections.abc import Container, Iterable
+
+from rollpool_broker import clients, nodes, workers
+from rollpool_broker.dispatch import dispatch
+from rollpool_broker.effects import Disconnected, Effect, Received, Refuse, Stimulus
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.records import Record
+from rollpool_broker.report import pool_status
+from rollpool_broker.restore import restore
+from rollpool_broker.state import Node
+from rollpool_protocol import wire
+from rollpool_protocol.errors import ProtocolError
+
+# The share of the liveness limit that a peer has to reconnect in. ZeroMQ's heartbeats, which
+# notice that it is gone, take most of the rest.
+_RECONNECT_SHARE = 0.3
+_UNATTENDED_REPORT_S = 1.0
+
+
+class BrokerCore:
+    def __init__(self, first_id: int, liveness_s: float, journaled: bool, pid: int = 0) -> None:
+        """`first_id` must be random: leases count up from it, and fence earlier brokers' out."""
+        self.ledger = Ledger(first_id, liveness_s, journaled)
+        self._pid = pid
+        self._next_report = 0.0
+
+    def restore(self, rows: Iterable[tuple[int, Record]], now: float) -> None:
+        self.ledger.now = now
+        restore(self.ledger, rows)
+
+    def handle(self, stimulus: Stimulus, now: float) -> list[Effect]:
+        ledger = self.ledger
+        ledger.now = now
+        if isinstance(stimulus, Received):
+            try:
+                self._receive(stimulus.peer, stimulus.messages)
+            except ProtocolError as error:
+                ledger.effects.append(Refuse(stimulus.peer, str(error)))
+                self._disconnect(stimulus.peer)
+        elif isinstance(stimulus, Disconnected):
+            self._disconnect(stimulus.peer)
+        else:
+            self._tick()
+        dispatch(ledger)
+        # Between ticks, only work that has no worker at all is worth a message.
+        if not isinstance(stimulus, Received) or ledger.cohorts or not ledger.workers:
+            nodes.publish_demand(ledger)
+        effects, ledger.effects = ledger.effects, []
+        return effects
+
+    def _receive(self, peer: str, messages: list[wire.Message]) -> None:
+        ledger = self.ledger
+        if messages and self._greet(peer, messages[0]):
+            messages = messages[1:]
+        if worker := ledger.workers.get(peer):
+            workers.on_messages(ledger, worker, messages)
+            return
+        for message in messages:
+            if isinstance(message, wire.StatusRequest):
+                ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid)))
+            elif run := ledger.clients.get(peer):
+                clients.on_message(ledger, run, message)
+            elif peer in ledger.nodes:
+                nodes.on_message(ledger, message)
+            # Anything else trails a goodbye.
+
+    def _greet(self, peer: str, message: wire.Message) -> bool:
+        ledger = self.ledger
+        if not isinstance(message, wire.ClientHello | wire.WorkerHello | wire.NodeHello):
+            return False
+        roles: dict[type, Container[str]] = {
+            wire.ClientHello: ledger.clients,
+            wire.WorkerHello: ledger.workers,
+            wire.NodeHello: ledger.nodes,
+        }
+        if any(peer in known for role, known in roles.items() if role is not type(message)):
+            raise ProtocolError("a peer cannot change its role")
+        if isinstance(message, wire.ClientHello):
+            clients.on_hello(ledger, peer, message)
+        elif isinstance(message, wire.WorkerHello):
+            workers.on_hello(ledger, peer, message)
+        else:
+            ledger.nodes[peer] = Node(peer)
+            nodes.publish_demand(ledger)
+        return True
+
+    def _disconnect(self, peer: str) -> None:
+        ledger = self.ledger
+        ledger.nodes.pop(peer, None)
+        if worker := ledger.workers.get(peer):
+            worker.connected = False
+            ledger.roster.touch(worker)
+            if worker.exit is not None:
+                workers.lose(ledger, worker)
+                return
+        elif run := ledger.clients.get(peer):
+            run.attached = False
+        else:
+            return
+        ledger.absent.setdefault(peer, ledger.now + ledger.liveness_s * _RECONNECT_SHARE)
+
+    def _tick(self) -> None:
+        ledger = self.ledger
+        for peer in [peer for peer, limit in ledger.absent.items() if limit <= ledger.now]:
+            if worker := ledger.workers.get(peer):
+                workers.lose(ledger, worker)
+            else:
+                clients.lose(ledger, ledger.clients[peer])
+        for job in ledger.backlog.values():
+            workers.fail_if_hopeless(ledger, job)
+        if ledger.now >= self._next_report:
+            self._next_report = ledger.now + _UNATTENDED_REPORT_S
+            self._report_unattended()
+
+    def _report_unattended(self) -> None:
+        ledger = self.ledger
+        attended = any(worker.capacity or worker.leases for worker in ledger.workers.values())
+        waiting = set() if attended else {job.run for job in ledger.backlog.values() if job.queue}
+        for run in ledger.runs.values():
+            if run not in waiting:
+                run.unattended_since = None
+            elif run.unattended_since is None:
+                run.unattended_since = ledger.now
+            else:
+                ledger.tell_client(run, wire.Unattended(ledger.now - run.unattended_since))

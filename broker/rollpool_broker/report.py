@@ -1,0 +1,54 @@
+"""The pool's status, as of now."""
+
+from collections import Counter
+
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.state import Run, Stage
+from rollpool_protocol.status import PoolStatus, RunStatus, WorkerStatus
+from rollpool_protocol.wire import Vitals
+
+_UNMEASURED = Vitals("", 0.0, 0, 0.0)
+
+
+def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
+    runs = [_run_status(run) for run in ledger.runs.values()]
+    workers = []
+    for worker in ledger.workers.values():
+        if worker.connected and worker.exit is None and (hello := worker.hello):
+            vitals = worker.vitals or _UNMEASURED
+            workers.append(
+                WorkerStatus(
+                    id=worker.id,
+                    host=hello.host,
+                    pid=hello.pid,
+                    port=hello.port,
+                    in_flight=len(worker.leases),
+                    capacity=worker.capacity,
+                    quarantine=hello.quarantine,
+                    cpu=vitals.cpu,
+                    memory_bytes=vitals.memory_bytes,
+                    loop_lag_s=vitals.loop_lag_s,
+                )
+            )
+    return PoolStatus(
+        pid=pid,
+        queued=sum(run.queued for run in runs),
+        in_flight=sum(len(worker.leases) for worker in ledger.workers.values()),
+        finished=ledger.finished,
+        workers_lost=ledger.workers_lost,
+        nodes=len(ledger.nodes),
+        workers=workers,
+        runs=runs,
+    )
+
+
+def _run_status(run: Run) -> RunStatus:
+    count = Counter(rollout.stage for rollout in run.rollouts.values())
+    return RunStatus(
+        name=run.name,
+        attached=run.attached,
+        queued=count[Stage.QUEUED],
+        in_flight=count[Stage.LEASED],
+        parked=count[Stage.PARKED],
+        unread=count[Stage.DONE],
+    )

@@ -1,0 +1,133 @@
+"""The broker's shell: frames in, through the core, into the journal, frames out."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Iterator
+
+from rollpool_broker.core import BrokerCore
+from rollpool_broker.effects import Disconnected, Received, Refuse, Send, Stimulus, Tick, Warn
+from rollpool_broker.journal import Journal
+from rollpool_broker.records import Record
+from rollpool_broker.spool import Spilled, Spool
+from rollpool_protocol import log
+from rollpool_protocol.errors import PoolError
+from rollpool_protocol.heap import trim_heap
+from rollpool_protocol.link import Listener
+from rollpool_protocol.sockets import PULSE_S, ListenSocket
+
+_TICK_S = 0.1
+_TRIM_EVERY_S = 10.0
+# ZeroMQ reports a disconnection a moment before it stops routing to that peer.
+_PROBE_DELAY_S = 0.005
+
+
+class BrokerServer(ListenSocket):
+    def __init__(
+        self, address: str, journal: Journal | None, liveness_s: float, log_memory_bytes: int
+    ) -> None:
+        self._journal = journal
+        self._core = BrokerCore(secrets.randbits(62), liveness_s, journal is not None, os.getpid())
+        self._spool = Spool(log_memory_bytes, journal.folder if journal else None)
+        self._listener = Listener(Spilled.read)
+        if journal is not None:
+            self._core.restore(self._spilling(journal.read()), time.monotonic())
+        super().__init__(address, liveness_s)
+        self.stopped: asyncio.Future[None] = self._loop.create_future()
+        self._pulse_every_s = min(PULSE_S, liveness_s / 10)
+        self._next_pulse = self._next_trim = 0.0
+        self._probe_due = False
+        self._loop.set_exception_handler(self._on_exception)
+        self._loop.call_soon(self._tick)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if self.stopped.done():
+            return
+        # After an error the core may be ahead of the journal, so nothing unsent may leave.
+        self._listener.abandon(str(error or "it was stopped"))
+        for peer, frame in self._listener.frames():
+            self._send(peer, frame)
+        self.close(linger_ms=200)
+        if error is None:
+            self.stopped.set_result(None)
+        else:
+            self.stopped.set_exception(error)
+
+    def _on_exception(self, _: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        error = context.get("exception")
+        self.stop(error if isinstance(error, Exception) else PoolError(context["message"]))
+
+    def _on_frame(self, peer: str, frame: bytes) -> None:
+        messages = self._listener.on_frame(peer, frame)
+        if messages is None:
+            self._handle(Disconnected(peer))
+        elif messages:
+            self._handle(Received(peer, messages))
+        self.wake()
+
+    def _on_event(self, event: int) -> None:
+        # The event does not say who left. Sending to everyone finds out.
+        if not self._probe_due:
+            self._probe_due = True
+            self._loop.call_later(_PROBE_DELAY_S, self._pulse)
+
+    def _pulse(self) -> None:
+        self._probe_due = False
+        self._listener.pulse()
+        self.wake()
+
+    def _tick(self) -> None:
+        self._loop.call_later(_TICK_S, self._tick)
+        now = time.monotonic()
+        self._handle(Tick())
+        if now >= self._next_pulse:
+            self._next_pulse = now + self._pulse_every_s
+            self._pulse()
+        if now >= self._next_trim:
+            self._next_trim = now + _TRIM_EVERY_S
+            trim_heap()
+            if self._journal is not None:
+                self._journal.shrink()
+
+    def _handle(self, stimulus: Stimulus) -> None:
+        effects = self._core.handle(stimulus, time.monotonic())
+        for effect in effects:
+            if isinstance(effect, Send):
+                self._listener.send(effect.peer, effect.message, effect.urgent)
+            elif isinstance(effect, Refuse):
+                self._listener.refuse(effect.peer, effect.reason)
+            elif isinstance(effect, Warn):
+                self._loop.call_later(_TICK_S, log.warning, effect.text)  # Recovery goes first.
+            elif self._journal is not None:
+                self._journal.add(effect)
+        if effects:
+            self.wake()
+        self._spill()
+
+    def _write_frames(self) -> None:
+        # While this waits for the disk, ZeroMQ gathers the frames for the next commit.
+        if self._journal is not None:
+            self._journal.commit()
+        gone = {peer for peer, frame in self._listener.frames() if not self._send(peer, frame)}
+        for peer in gone:
+            self._listener.forget(peer)
+            self._handle(Disconnected(peer))
+        if gone:
+            self._loop.call_soon(self.wake)
+
+    def _spill(self) -> None:
+        ledger = self._core.ledger
+        if self._spool.is_due(ledger.bytes_logged):
+            logs = (
+                rollout.log for run in ledger.runs.values() for rollout in run.rollouts.values()
+            )
+            try:
+                self._spool.relieve(logs, ledger.bytes_logged)
+            except OSError as error:
+                log.warning(f"cannot spill logs to disk, so they stay in memory: {error}")
+
+    def _spilling(self, rows: Iterator[tuple[int, Record]]) -> Iterator[tuple[int, Record]]:
+        for row in rows:
+            yield row
+            self._spill()

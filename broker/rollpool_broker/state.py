@@ -1,0 +1,116 @@
+"""The things a broker keeps track of."""
+
+from __future__ import annotations
+
+import enum
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from rollpool_broker.meter import Meter
+from rollpool_protocol import wire
+
+
+class Stage(enum.Enum):
+    QUEUED = enum.auto()
+    LEASED = enum.auto()
+    PARKED = enum.auto()
+    DONE = enum.auto()
+    GONE = enum.auto()  # Released. Its lease, if any, lasts until the worker has wound it up.
+
+
+class Readiness(enum.Enum):
+    LOADING = enum.auto()
+    READY = enum.auto()
+    FAILED = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    serial: int
+    name: str
+    named: bool
+    token: int
+    client: str  # The last to attach, whether or not it is still there.
+    attached: bool = False
+    rollouts: dict[str, Rollout] = field(default_factory=dict)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    bookmarks: dict[str, bytes] = field(default_factory=dict)
+    unattended_since: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    serial: int
+    run: Run
+    spec: wire.WireJob
+    meter: Meter | None
+    open: bool = True  # Its client may send more tasks.
+    users: int = 0  # Rollouts and leases.
+    running: int = 0
+    queue: Queue = field(default_factory=OrderedDict)
+    offered_at: int = -1  # The roster's generation when every worker had been sent this job.
+    hold_until: float | None = None
+    crashes: int = 0
+    complaint: str | None = None  # From the last worker that could not start it.
+    failed: bool = False
+    notices: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class Rollout:
+    serial: int
+    task: wire.WireTask
+    job: Job
+    owner: str | None  # The client whose ticket the task carries. None once parked.
+    stage: Stage = Stage.PARKED
+    wanted: bool = False  # The attached client has asked for it in its present session.
+    cancelled: bool = False
+    log: list[bytes] = field(default_factory=list)
+    events: int = 0
+    attempts: int = 0
+    strikes: int = 0  # Crashes it was suspected of.
+    losses: int = 0  # Workers lost under it.
+    lease: Lease | None = None
+    queue: Queue | None = None
+
+
+Queue = OrderedDict[int, Rollout]
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    id: int
+    rollout: Rollout
+    job: Job
+    worker: Worker
+
+
+@dataclass(slots=True, eq=False)
+class Cohort:
+    """Suspects of one crash, to be run together and apart from all other work."""
+
+    job: Job
+    queue: Queue = field(default_factory=OrderedDict)
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    id: str
+    hello: wire.WorkerHello | None = None  # None while it is known only from the journal.
+    connected: bool = False
+    capacity: int = 0
+    leases: dict[int, Lease] = field(default_factory=dict)
+    jobs: dict[int, Readiness] = field(default_factory=dict)
+    vitals: wire.Vitals | None = None
+    exit: wire.WorkerExited | None = None
+    entry: int = 0  # Which of its entries in the roster is the current one.
+
+    @property
+    def quarantine(self) -> bool:
+        return self.hello is not None and self.hello.quarantine
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    id: str
+    demand: wire.Demand | None = None  # The last it was told.

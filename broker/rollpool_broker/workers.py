@@ -1,0 +1,159 @@
+"""What the broker does for its workers."""
+
+from rollpool_broker import blame
+from rollpool_broker.effects import Warn
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.state import Job, Readiness, Stage, Worker
+from rollpool_protocol import wire
+from rollpool_protocol.errors import ProtocolError
+
+# How long a new job waits for slower workers, so that the first to load it does not get it all.
+_EVEN_START_S = 0.5
+_MAX_NOTICES = 50
+
+
+def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
+    worker = ledger.workers.setdefault(peer, Worker(peer))
+    worker.hello, worker.capacity, worker.connected = hello, hello.capacity, True
+    if worker.exit is None:
+        ledger.absent.pop(peer, None)
+    if hello.quarantine:
+        ledger.quarantined[peer] = worker
+    ledger.roster.generation += 1
+    ledger.roster.touch(worker)
+
+    claimed = set(hello.leases)
+    for lease in list(worker.leases.values()):
+        if lease.id not in claimed:  # The assignment never arrived.
+            ledger.end_lease(lease)
+            lease.rollout.attempts -= 1
+            ledger.resume(lease.rollout, None)
+    held = {id: lease.rollout.events for id, lease in worker.leases.items()}
+    ledger.send(peer, wire.WorkerWelcome(held))
+    for lease in worker.leases.values():
+        ledger.revoke(lease.rollout)
+        if lease.job.meter is not None:
+            lease.job.meter.interrupt(lease.id)
+
+    # The worker says again which of its jobs are ready.
+    worker.jobs = {id: Readiness.LOADING for id in hello.jobs if id in ledger.jobs}
+    for id in hello.jobs:
+        if id not in ledger.jobs:
+            ledger.send(peer, wire.CloseJob(id))
+
+
+def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) -> None:
+    settled: list[int] = []
+    for message in messages:
+        match message:
+            case wire.Progress():
+                _progress(ledger, worker, message)
+                if message.phase >= wire.Phase.FINISHED:
+                    settled.append(message.lease)
+            case wire.Grant():
+                worker.capacity = message.capacity
+                ledger.roster.touch(worker)
+            case wire.AskPermit() | wire.Spent():
+                _meter(worker, message)
+            case wire.JobReady() | wire.JobFailed():
+                if message.job in worker.jobs:
+                    _loaded(ledger, worker, ledger.jobs[message.job], message)
+            case wire.Notice():
+                if job := ledger.jobs.get(message.job):
+                    _notify(ledger, job, message.text)
+            case wire.Goodbye():
+                ledger.send(worker.id, message)
+                remove(ledger, worker)
+                for lease in list(worker.leases.values()):
+                    ledger.end_lease(lease)
+                    ledger.resume(lease.rollout, "its worker left the pool")
+                return
+            case _:
+                raise ProtocolError(f"a worker cannot send {type(message).__name__}")
+    if settled:
+        ledger.send(worker.id, wire.Settled(settled))
+
+
+def remove(ledger: Ledger, worker: Worker) -> None:
+    del ledger.workers[worker.id]
+    ledger.quarantined.pop(worker.id, None)
+    ledger.absent.pop(worker.id, None)
+    worker.connected = False
+    ledger.roster.touch(worker)
+
+
+def lose(ledger: Ledger, worker: Worker) -> None:
+    """The worker has died, or has been silent for too long. Its leases are void from here on."""
+    remove(ledger, worker)
+    ledger.workers_lost += 1
+    hello = worker.hello
+    name = f"worker {hello.pid} on {hello.host}" if hello else f"worker {worker.id}"
+    reason = f"{name} {worker.exit.reason if worker.exit else 'stopped answering'}"
+    ledger.effects.append(Warn(f"{reason}, holding {len(worker.leases)} rollouts"))
+    if hello is not None and worker.exit is None and hello.node in ledger.nodes:
+        ledger.send(hello.node, wire.GivenUp(worker.id))
+    blame.settle(ledger, worker, reason)
+
+
+def fail_if_hopeless(ledger: Ledger, job: Job) -> None:
+    """Fail a job that every worker has tried and none could start."""
+    if job.complaint is None or job.failed:
+        return
+    tries = [w.jobs.get(job.spec.id) for w in ledger.workers.values() if not w.quarantine]
+    if tries and all(readiness is Readiness.FAILED for readiness in tries):
+        ledger.fail_job(job, job.complaint)
+
+
+def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
+    lease = worker.leases.get(progress.lease)
+    if lease is None:
+        return  # A superseded attempt.
+    rollout, phase = lease.rollout, progress.phase
+    if rollout.stage is not Stage.GONE:
+        if not rollout.events == progress.start <= progress.end:
+            raise ProtocolError(f"events of {rollout.task.id!r} are out of sequence")
+        if progress.end > progress.start:
+            ledger.append(rollout, progress.chunk, progress.end)
+        if phase is wire.Phase.CONFIRM:
+            ledger.send(worker.id, wire.Stored(lease.id, progress.end))
+    if phase >= wire.Phase.FINISHED:
+        ledger.end_lease(lease)
+        if phase is wire.Phase.FINISHED and rollout.stage is Stage.LEASED:
+            ledger.finish(rollout)
+        else:
+            ledger.resume(rollout, None)
+
+
+def _meter(worker: Worker, message: wire.AskPermit | wire.Spent) -> None:
+    lease = worker.leases.get(message.lease)
+    if lease is None or (meter := lease.job.meter) is None:
+        return
+    if isinstance(message, wire.AskPermit):
+        meter.ask(lease.id, worker.id)
+    else:
+        meter.spend(lease.id, message.tokens, message.permits)
+
+
+def _loaded(
+    ledger: Ledger, worker: Worker, job: Job, report: wire.JobReady | wire.JobFailed
+) -> None:
+    if isinstance(report, wire.JobReady):
+        worker.jobs[job.spec.id] = Readiness.READY
+        job.crashes = 0
+        if job.hold_until is None:
+            job.hold_until = ledger.now + _EVEN_START_S
+    else:
+        worker.jobs[job.spec.id] = Readiness.FAILED
+        job.complaint = report.reason
+        fail_if_hopeless(ledger, job)
+    tries = [other.jobs.get(job.spec.id) for other in ledger.workers.values()]
+    if job.hold_until is not None and Readiness.LOADING not in tries:
+        job.hold_until = ledger.now
+    if job.complaint is not None and Readiness.READY in tries:
+        _notify(ledger, job, f"some workers are left out of this run: {job.complaint}")
+
+
+def _notify(ledger: Ledger, job: Job, text: str) -> None:
+    if text not in job.notices and len(job.notices) < _MAX_NOTICES:
+        job.notices.add(text)
+        ledger.tell_client(job.run, wire.Notice(job.spec.id, text))

@@ -1,0 +1,123 @@
+"""Who plays: the model, where it is served, how it samples, and its limits."""
+
+import json
+import os
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from rollpool_episode.harness import Harness
+from rollpool_episode.settings import Count, Limits, Seconds, Timed
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "accept-encoding"}
+_NOT_SAMPLING = {
+    "model": "set the agent's model instead",
+    "messages": "they come from the task",
+    "tools": "they come from the toolsets",
+    "stream": "replies are recorded whole",
+    "n": "ask for more rollouts instead",
+}
+
+Retryable = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout"]
+
+
+class Agent(BaseModel):
+    """A model behind an OpenAI-compatible endpoint, and how it is to play."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        arbitrary_types_allowed=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    model: Annotated[str, Field(min_length=1)]
+    base_url: str | list[str] = Field(default="", validate_default=True)
+    api_key_env: str | None = None
+    headers: dict[str, str] = Field(default={}, repr=False)
+    session_header: str | None = "X-Session-ID"
+    sampling: dict[str, Any] = {}
+    max_tokens: Count | None = None
+    max_turns: Count | None = None
+    harness: Literal["tools"] | Harness = "tools"
+    timeouts: dict[Timed, Seconds] = {}
+    retries: dict[Retryable, Annotated[int, Field(ge=0)]] = {}
+    limits: dict[str, int] = {}
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_base_url(cls, value: str | list[str]) -> str | list[str]:
+        value = value or os.environ.get("OPENAI_BASE_URL", "")
+        if not value:
+            raise ValueError("name a model server, such as http://127.0.0.1:8000/v1")
+        return _checked_url(value) if isinstance(value, str) else [_checked_url(u) for u in value]
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _check_api_key_env(cls, value: str | None) -> str | None:
+        if value is not None and not _VARIABLE_NAME.fullmatch(value):
+            raise ValueError("give the name of the environment variable, not the key itself")
+        return value
+
+    @field_validator("headers", "session_header")
+    @classmethod
+    def _check_headers(cls, value: dict[str, str] | str | None) -> dict[str, str] | str | None:
+        headers = {value: ""} if isinstance(value, str) else value or {}
+        for name, text in headers.items():
+            if not _HEADER_NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
+                raise ValueError(f"{name!r} cannot be set as a header")
+            if not text.isprintable():
+                raise ValueError(f"the value of {name} holds a control character")
+        return value
+
+    @field_validator("sampling")
+    @classmethod
+    def _check_sampling(cls, value: dict[str, Any]) -> dict[str, Any]:
+        if refused := sorted(value.keys() & _NOT_SAMPLING.keys()):
+            raise ValueError(f"{refused[0]!r} cannot be set here: {_NOT_SAMPLING[refused[0]]}")
+        try:
+            plain = json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"it must be plain JSON ({error})") from None
+        # The OpenAI SDK's way to pass a server's own parameters.
+        extra = plain.pop("extra_body", None)
+        return plain | cls._check_sampling(extra) if isinstance(extra, dict) else dict(plain)
+
+    @field_validator("limits")
+    @classmethod
+    def _check_limits(cls, value: dict[str, int]) -> dict[str, int]:
+        if unknown := sorted(value.keys() - Limits.model_fields.keys()):
+            raise ValueError(f"{unknown[0]!r} is none of {', '.join(Limits.model_fields)}")
+        Limits(**value)
+        return value
+
+
+def public_fields(agent: Agent) -> dict[str, Any]:
+    """The agent as a trace shows it. Header values may be secret, so they are left out."""
+    fields = agent.model_dump(exclude={"harness"})
+    fields["headers"] = dict.fromkeys(agent.headers, "...")
+    harness = agent.harness
+    fields["harness"] = harness if isinstance(harness, str) else type(harness).__name__
+    return fields
+
+
+def _checked_url(url: str) -> str:
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError as error:
+        raise ValueError(f"it is not a URL ({error})") from None
+    if "@" in parts.netloc:
+        raise ValueError("a URL must not hold credentials. Use api_key_env or headers")
+    well_formed = url.isascii() and url.isprintable() and " " not in url
+    if parts.scheme not in ("http", "https") or not parts.hostname or not well_formed:
+        raise ValueError(f"{url!r} is not an http(s) URL, such as http://127.0.0.1:8000/v1")
+    if parts.path.rstrip("/").endswith("/chat/completions"):
+        raise ValueError("leave /chat/completions off the end of the URL")
+    return url

@@ -1,0 +1,107 @@
+"""A rollout's log, folded into a tree of messages and the calls that made them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rollpool_episode import jsontext
+from rollpool_protocol.events import (
+    ROOT,
+    Call,
+    Event,
+    Interrupted,
+    Node,
+    Outcome,
+    Replayed,
+    ToolIntent,
+    ToolRun,
+)
+
+Message = dict[str, Any]
+
+
+class History:
+    __slots__ = (
+        "bodies",
+        "calls",
+        "earlier_calls",
+        "intents",
+        "interruptions",
+        "parents",
+        "played",
+        "tip",
+        "tool_runs",
+    )
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.parents: list[int] = []
+        self.bodies: list[bytes] = []
+        self.calls: list[Call] = []
+        self.tool_runs: list[ToolRun] = []
+        self.intents: list[ToolIntent] = []
+        self.interruptions: list[Interrupted] = []
+        self.played: list[int] = []  # The calls of the last attempt, in order.
+        self.earlier_calls = 0  # Calls numbered below this were made by earlier attempts.
+        self.tip = ROOT
+
+        # An attempt that did nothing leaves the last one's conversation standing.
+        interrupted = False
+        for event in events:
+            begins = isinstance(event, Call | Replayed)
+            if interrupted and (begins or (isinstance(event, Outcome) and event.tip is not None)):
+                interrupted = False
+                self.begin_attempt()
+            interrupted |= isinstance(event, Interrupted)
+            self.apply(event)
+
+    def begin_attempt(self) -> None:
+        self.played, self.earlier_calls, self.tip = [], len(self.calls), ROOT
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, Node):
+            body = event.body
+            if event.parent == self.tip:
+                self.tip = len(self.parents)
+            self.parents.append(event.parent)
+            self.bodies.append(self.tool_runs[body].body if isinstance(body, int) else body)
+        elif isinstance(event, Call):
+            self.played.append(len(self.calls))
+            self.calls.append(event)
+            self.tip = event.reply
+        elif isinstance(event, ToolRun):
+            self.tool_runs.append(event)
+        elif isinstance(event, Outcome):
+            if event.tip is not None:
+                self.tip = event.tip
+        elif isinstance(event, Replayed):
+            self.played.append(event.call)
+            self.tip = self.calls[event.call].reply
+        elif isinstance(event, ToolIntent):
+            self.intents.append(event)
+        else:
+            self.interruptions.append(event)
+
+    def path(self, node: int) -> list[int]:
+        """The nodes from the root down to this one."""
+        nodes, parents = [], self.parents
+        while node != ROOT:
+            nodes.append(node)
+            node = parents[node]
+        nodes.reverse()
+        return nodes
+
+    def conversation(self, node: int) -> bytes:
+        """The messages down to a node, as a JSON array."""
+        bodies = self.bodies
+        return b"[%b]" % b",".join([bodies[step] for step in self.path(node)])
+
+    def message(self, node: int) -> Message:
+        message: Message = jsontext.decode(self.bodies[node])
+        return message
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = (part.get("text") for part in content if isinstance(part, dict))
+        return "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) else ""

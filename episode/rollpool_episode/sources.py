@@ -1,0 +1,148 @@
+"""Local modules travel to workers as source text. Installed packages are imported there."""
+
+import ast
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import linecache
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+import msgspec
+
+
+class Source(msgspec.Struct, frozen=True):
+    path: str  # Where the client has it. A package's is its `__init__.py`.
+    text: str
+    is_package: bool
+
+
+@cache
+def _installed_roots() -> frozenset[Path]:
+    sites = [Path(folder) for folder in (*site.getsitepackages(), site.getusersitepackages())]
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    editable = [
+        folder / line.strip()
+        for folder in sites
+        for listing in folder.glob("*.pth")
+        for line in listing.read_text(errors="replace").splitlines()
+        if line.strip() and not line.startswith(("#", "import"))
+    ]
+    return frozenset(path.resolve() for path in (*sites, *editable, stdlib, stdlib / "lib-dynload"))
+
+
+def local_roots() -> list[str]:
+    """The folders on `sys.path` that no installer put there."""
+    folders = (Path(entry).resolve() for entry in sys.path)
+    return [
+        str(folder)
+        for folder in dict.fromkeys(folders)
+        if folder not in _installed_roots()
+        and folder.name not in ("site-packages", "dist-packages")
+        and folder.is_dir()
+    ]
+
+
+def collect(names: Iterable[str], roots: Sequence[str]) -> dict[str, Source]:
+    """Those of the modules that are local, and the local modules they import, wherever they do."""
+    found: dict[str, Source] = {}
+    seen = {"__main__", "rollpool"}
+    todo = sorted(names)
+    while todo:
+        name = todo.pop()
+        if name in seen or name.startswith(("rollpool.", "rollpool_")):
+            continue
+        seen.add(name)
+        if (source := _read(name, roots)) is not None:
+            found[name] = source
+            todo += [name.rpartition(".")[0], *_imports(name, source)]
+    return dict(sorted(found.items()))
+
+
+def _read(name: str, roots: Sequence[str]) -> Source | None:
+    """A module's source, if it is local. Nothing is imported to find it."""
+    top = name.partition(".")[0]
+    if not top or (top in sys.stdlib_module_names and top not in sys.modules):
+        return None
+    spec: ModuleSpec | None = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
+        folders = [str(Path(root, *name.split(".")[:-1])) for root in roots]
+        spec = importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], folders)
+        if spec is None or spec.origin is None:
+            return None
+    is_package = spec.submodule_search_locations is not None
+    folder = next(iter(spec.submodule_search_locations or ()), "")
+    path = Path(spec.origin or Path(folder, "__init__.py")).absolute()
+    if path.suffix != ".py" or not (spec.origin or folder):
+        return None
+    depth = name.count(".") + is_package
+    if depth >= len(path.parents):
+        return None
+    on_path = str(path.parents[depth].resolve()) in roots
+    # A lone file that was loaded by its path is local, wherever it lies.
+    if not on_path and (depth or importlib.machinery.PathFinder.find_spec(name)):
+        return None
+    text = importlib.util.decode_source(path.read_bytes()) if path.is_file() else ""
+    return Source(str(path), text, is_package)
+
+
+@lru_cache(maxsize=1024)
+def _imports(name: str, source: Source) -> list[str]:
+    try:
+        return list(_walk(name if source.is_package else name.rpartition(".")[0], source.text))
+    except (SyntaxError, ImportError):
+        return []  # A worker that imports it will say so.
+
+
+def _walk(package: str, text: str) -> Iterator[str]:
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield base
+            yield from (f"{base}.{alias.name}" for alias in node.names if alias.name != "*")
+
+
+class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (source := self.sources.get(name)) is None:
+            return None
+        folders = [str(Path(source.path).parent)] if source.is_package else None
+        return importlib.util.spec_from_file_location(
+            name, source.path, loader=self, submodule_search_locations=folders
+        )
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.sources[module.__name__]
+        lines = source.text.splitlines(keepends=True)
+        linecache.cache[source.path] = (len(source.text), None, lines, source.path)
+        exec(compile(source.text, source.path, "exec", dont_inherit=True), module.__dict__)
+
+
+_shipped = _Shipped()
+
+
+def install(sources: dict[str, Source], roots: Sequence[str]) -> None:
+    """Make these the modules that their names import. Code already loaded keeps its own."""
+    if _shipped not in sys.meta_path:
+        sys.meta_path.insert(0, _shipped)
+    changed = any(
+        name in sys.modules and _shipped.sources.get(name) != source
+        for name, source in sources.items()
+    )
+    if changed:  # An unchanged module may hold on to a changed one, so all are loaded anew.
+        for name in sources:
+            sys.modules.pop(name, None)
+    _shipped.sources.update(sources)
+    sys.path += [root for root in roots if root not in sys.path and Path(root).is_dir()]
+    importlib.invalidate_caches()

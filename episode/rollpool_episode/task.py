@@ -1,0 +1,94 @@
+"""One problem with its scoring, and a source of such problems."""
+
+from collections.abc import AsyncIterable, Awaitable, Iterable, Sequence
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from rollpool_episode.marks import pin_annotations
+from rollpool_episode.settings import Seconds, Timed
+from rollpool_episode.toolset import Toolset
+
+Toolsets = Sequence[Toolset] | Awaitable[Sequence[Toolset]]
+
+
+class Task(BaseModel):
+    """One problem. Subclass it with fields of your own, and `@reward` methods.
+
+    It may define `setup`, `finalize` (after the agent stops, before scoring) and `teardown` (last,
+    however the rollout ends), each `def` or `async def`. Its fields travel to a worker as JSON.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        defer_build=True,
+        ser_json_inf_nan="constants",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
+
+    prompt: str | list[dict[str, Any]]
+    system_prompt: str | None = None
+    id: str | int | None = None
+    timeouts: dict[Timed, Seconds] | None = None
+
+    @field_validator("prompt")
+    @classmethod
+    def _check_messages(cls, prompt: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+        if isinstance(prompt, list) and not (prompt and all("role" in m for m in prompt)):
+            raise ValueError("a prompt is text, or a list of messages that each have a role")
+        return prompt
+
+    def toolsets(self) -> Toolsets:
+        """Toolsets made afresh for each rollout of this task."""
+        return ()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        pin_annotations(cls)
+
+
+def opening_messages(task: Task) -> list[dict[str, Any]]:
+    prompt = task.prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if task.system_prompt:
+        return [{"role": "system", "content": task.system_prompt}, *messages]
+    return messages
+
+
+TaskT = TypeVar("TaskT", bound=Task, covariant=True)
+
+if TYPE_CHECKING:
+
+    class _Source(BaseModel, Generic[TaskT]): ...
+
+else:
+
+    class _Source(BaseModel, defer_build=True):
+        # Pydantic would make a class for each `Taskset[X]`, which no other process could import.
+        __class_getitem__ = classmethod(GenericAlias)
+
+
+class Taskset(_Source[TaskT]):
+    """A source of tasks. Its fields are its settings."""
+
+    model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+
+    name: ClassVar[str | None] = None
+    """What traces call it. By default, the name of the class."""
+    endless: ClassVar[bool] = False
+    """Whether `load` never ends, so that `rollpool run` needs `-n`."""
+
+    def load(self) -> Iterable[TaskT] | AsyncIterable[TaskT] | Awaitable[Iterable[TaskT]]:
+        """The tasks. This runs in the client alone, and only as fast as they are needed."""
+        raise NotImplementedError(f"{type(self).__name__} needs a load() method")
+
+    def toolsets(self) -> Toolsets:
+        """Toolsets started once in each worker, and shared by its rollouts."""
+        return ()
+
+
+def taskset_name(taskset: Taskset[Task]) -> str:
+    return taskset.name if isinstance(taskset.name, str) else type(taskset).__name__

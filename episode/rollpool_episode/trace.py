@@ -1,0 +1,120 @@
+"""A rollout's outcome."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from pydantic_core import from_json
+
+from rollpool_episode import jsontext
+from rollpool_episode.history import History, Message, text_of
+from rollpool_episode.transcript import (
+    BranchMessage,
+    CallRecord,
+    Recovery,
+    Transcript,
+    Usage,
+    main_messages,
+    transcribe,
+)
+from rollpool_protocol.events import Failure, Outcome, Status, decode_log
+from rollpool_protocol.wire import WireTask
+
+FORMAT = 1
+
+
+class Labels(msgspec.Struct, frozen=True):
+    """What all traces of one job have in common."""
+
+    taskset: str
+    agent: bytes  # JSON.
+
+
+class Trace:
+    """Everything about one rollout. The pool makes these; `docs/traces.md` lists the fields.
+
+    The conversation stays encoded until it is first read, so a reward costs next to nothing.
+    """
+
+    format = FORMAT
+
+    def __init__(
+        self,
+        task: WireTask,
+        labels: Labels,
+        attempts: int,
+        outcome: Outcome,
+        log: list[bytes] | History,
+    ) -> None:
+        self.id: str = task.id
+        self.group_id: str = task.group_id
+        self.rollout_index: int = task.rollout_index
+        self.task_index: int = task.task_index
+        self.taskset: str = labels.taskset
+        self.status: Status = outcome.status
+        self.stop_reason: str = outcome.stop_reason
+        self.reward: float | None = outcome.reward
+        self.rewards: dict[str, float] = outcome.rewards
+        self.metrics: dict[str, float] = outcome.metrics
+        self.error: Failure | None = outcome.error
+        self.attempts: int = attempts
+        self.timing: dict[str, float] = outcome.timing
+        self._row, self._agent, self._log = task.row, labels.agent, log
+
+    @cached_property
+    def task(self) -> dict[str, Any]:
+        """The task's fields."""
+        fields: dict[str, Any] = from_json(self._row)
+        return fields
+
+    @cached_property
+    def agent(self) -> dict[str, Any]:
+        """The agent's fields, without secrets."""
+        fields: dict[str, Any] = jsontext.decode(self._agent)
+        return fields
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The main conversation, in OpenAI chat form."""
+        return main_messages(self._history)
+
+    @property
+    def last_reply(self) -> str:
+        """The text of the model's last message in `messages`, or "" when there is none."""
+        if "messages" in self.__dict__:
+            places = [call.message for call in self.calls if call.message < len(self.messages)]
+            return text_of(self.messages[max(places)]) if places else ""
+        history = self._history
+        replies = {history.calls[index].reply for index in history.played}
+        last = next((node for node in history.path(history.tip)[::-1] if node in replies), None)
+        return "" if last is None else text_of(history.message(last))
+
+    @property
+    def calls(self) -> list[CallRecord]:
+        return self._transcript.calls
+
+    @property
+    def branches(self) -> list[BranchMessage]:
+        return self._transcript.branches
+
+    @property
+    def recovery(self) -> Recovery | None:
+        return self._transcript.recovery
+
+    @property
+    def usage(self) -> Usage:
+        return self._transcript.usage
+
+    def __repr__(self) -> str:
+        result = f"reward={self.reward}" if self.error is None else f"error={self.error.kind!r}"
+        return f"Trace(id={self.id!r}, status={self.status!r}, {result})"
+
+    @cached_property
+    def _history(self) -> History:
+        if not isinstance(self._log, History):
+            self._log = History(decode_log(self._log))
+        return self._log
+
+    @cached_property
+    def _transcript(self) -> Transcript:
+        return transcribe(self._history)

@@ -1,0 +1,104 @@
+"""A rollout's log: append-only events, from which both replay and the final trace are made.
+
+All attempts of a rollout write to one log. Nodes, calls and tool runs are each numbered from 0 in
+the order of their events. Fields are positional, and journals store them: only ever append one,
+with a default.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+Status = Literal["ok", "error", "cancelled"]
+ErrorKind = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout", "crash"]
+
+ROOT = -1
+"""The parent of a conversation's first message."""
+
+
+class Failure(msgspec.Struct, frozen=True, gc=False):
+    """Why a rollout has no reward."""
+
+    kind: ErrorKind
+    message: str
+    code: str | None = None  # Set for causes that a program may want to act on.
+
+
+class _Event(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Node(_Event, tag=0):
+    """One message in the tree. Two children of one parent are a branch."""
+
+    parent: int
+    body: bytes | int  # JSON in OpenAI chat form, or the number of the tool run that holds it.
+
+
+class Call(_Event, tag=1):
+    """One model reply. Its prompt is the path from the root to the reply's parent."""
+
+    reply: int
+    options: int  # A checksum of what else the agent asked for, such as its tools.
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+    tries: int = 1
+    notes: tuple[str, ...] = ()  # Whatever was changed in the request or repaired in the reply.
+
+
+class Replayed(_Event, tag=2):
+    """This attempt was given an earlier attempt's reply."""
+
+    call: int
+
+
+class ToolIntent(_Event, tag=3):
+    """An unrepeatable tool is about to run."""
+
+    call: int
+    position: int  # Among the tool calls of that reply.
+
+
+class ToolRun(_Event, tag=4):
+    call: int
+    position: int
+    failed: bool
+    body: bytes  # The tool message.
+
+
+class Interrupted(_Event, tag=5):
+    """An attempt ended without an outcome."""
+
+    reason: str
+    kind: ErrorKind | None = None  # Set when the agent asked for errors of this kind to be retried.
+
+
+class Outcome(_Event, tag=6):
+    """Always the last event."""
+
+    status: Status
+    stop_reason: str
+    error: Failure | None = None
+    reward: float | None = None
+    rewards: dict[str, float] = {}
+    metrics: dict[str, float] = {}
+    timing: dict[str, float] = {}
+    tip: int | None = None  # The last node of the main conversation.
+
+
+Event = Node | Call | Replayed | ToolIntent | ToolRun | Interrupted | Outcome
+
+_encode = msgspec.msgpack.Encoder().encode
+decode_chunk = msgspec.msgpack.Decoder(list[Event]).decode
+
+
+def encode_chunk(events: Sequence[Event]) -> bytes:
+    return _encode(events)
+
+
+def decode_log(chunks: Iterable[bytes]) -> Iterator[Event]:
+    for chunk in chunks:
+        yield from decode_chunk(chunk)

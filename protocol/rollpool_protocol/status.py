@@ -1,0 +1,36 @@
+"""What `rollpool status` reports. These field names are public."""
+
+import msgspec
+
+
+class WorkerStatus(msgspec.Struct, frozen=True):
+    id: str
+    host: str
+    pid: int
+    port: int
+    in_flight: int
+    capacity: int
+    quarantine: bool
+    cpu: float
+    memory_bytes: int
+    loop_lag_s: float
+
+
+class RunStatus(msgspec.Struct, frozen=True):
+    name: str
+    attached: bool
+    queued: int
+    in_flight: int
+    parked: int
+    unread: int
+
+
+class PoolStatus(msgspec.Struct, frozen=True):
+    pid: int
+    queued: int
+    in_flight: int
+    finished: int
+    workers_lost: int
+    nodes: int
+    workers: list[WorkerStatus]
+    runs: list[RunStatus]
