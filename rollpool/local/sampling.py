@@ -1,0 +1,71 @@
+"""Choosing one sequence's next token."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+
+_GREEDY_BELOW = 1e-5  # As in vLLM. Dividing by less could overflow.
+_LIKELY_NUCLEUS = 256
+
+
+@dataclass(frozen=True)
+class Token:
+    """A sampled token. Logprobs are the model's own, before temperature, top-k and top-p."""
+
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Sampler:
+    """Has its own random numbers, so a seeded reply does not depend on what shares its batch."""
+
+    def __init__(
+        self,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | None = None,
+        top_logprobs: int = 0,
+    ) -> None:
+        self._temperature = temperature
+        self._top_p = top_p
+        self._top_k = top_k
+        self._top_logprobs = top_logprobs
+        self._random = random.Random(None if seed is None else seed % 2**64)
+
+    def sample(self, logits: torch.Tensor) -> Token:
+        logprobs = logits.log_softmax(0)
+        if logprobs[0].isnan():  # One NaN logit spreads to every logprob.
+            raise FloatingPointError("the model's logits are not numbers")
+        greedy = self._temperature < _GREEDY_BELOW
+        chosen = int(logits.argmax()) if greedy else self._draw(logits)
+        top = logprobs.topk(self._top_logprobs)
+        likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        return Token(chosen, float(logprobs[chosen]), likeliest)
+
+    def _draw(self, logits: torch.Tensor) -> int:
+        # Doubles, so that a running sum over the vocabulary does not lose the rare tokens.
+        probs = (logits.double() / self._temperature).softmax(0)
+        if self._top_k <= 0 and self._top_p == 1:
+            return self._pick(probs)
+        probs, ids = self._candidates(probs)
+        mass_before = probs.cumsum(0) - probs
+        return int(ids[self._pick(probs[mass_before < self._top_p])])
+
+    def _candidates(self, probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Probabilities after top-k, in falling order, and their ids: enough to cover top-p."""
+        if self._top_k > 0:
+            top, ids = probs.topk(min(self._top_k, len(probs)))
+            return top / top.sum(), ids
+        top, ids = probs.topk(min(_LIKELY_NUCLEUS, len(probs)))
+        if top.sum() < self._top_p:  # Sorting the whole vocabulary is slow, and seldom needed.
+            top, ids = probs.sort(descending=True)
+        return top, ids
+
+    def _pick(self, weights: torch.Tensor) -> int:
+        running = weights.cumsum(0)
+        point = (1 - self._random.random()) * float(running[-1])  # Never 0: a weight may be.
+        return int(torch.searchsorted(running, point))
