@@ -126,10 +126,10 @@ def encode_task(task: Task, limits: Limits) -> bytes:
     """The task as JSON. Raises UsageError unless a worker would read the same task from it."""
     cls = type(task)
     try:
-        row = _dump(task)
+        row = dump_task(task)
         if len(row) > limits.task_bytes:
             raise UsageError(over_limit("the task", len(row), limits, "task_bytes"))
-        again = _dump(twin := decode_task(cls, row))
+        again = dump_task(twin := decode_task(cls, row))
     except ValidationError as error:
         raise UsageError(f"{cls.__name__} cannot travel as JSON: {complaints(error)}") from None
     except (PydanticSerializationError, UnicodeEncodeError) as error:
@@ -156,5 +156,5 @@ def decode_task(cls: type[Task], row: bytes) -> Task:
     return task
 
 
-def _dump(task: Task) -> bytes:
+def dump_task(task: Task) -> bytes:
     return type(task).__pydantic_serializer__.to_json(task, by_alias=False, round_trip=True)

@@ -5,6 +5,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic_core import to_jsonable_python
 
 from rollpool_episode.marks import pin_annotations
 from rollpool_episode.settings import Seconds, Timed
@@ -88,6 +89,18 @@ class Taskset(_Source[TaskT]):
     def toolsets(self) -> Toolsets:
         """Toolsets started once in each worker, and shared by its rollouts."""
         return ()
+
+
+def public_settings(taskset: Taskset[Task]) -> dict[str, Any]:
+    """Its fields as JSON that is the same in every process. Any other value counts by its type."""
+
+    def plain(value: object) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(map(plain, value), key=repr)
+        name = getattr(value, "__qualname__", type(value).__qualname__)
+        return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: f"<{name}>")
+
+    return {name: plain(getattr(taskset, name)) for name in type(taskset).model_fields}
 
 
 def taskset_name(taskset: Taskset[Task]) -> str:

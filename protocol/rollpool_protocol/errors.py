@@ -1,4 +1,4 @@
-"""Exceptions for a pool or run that cannot go on. A failed rollout is a trace, never one of these."""
+"""Exceptions for a pool or run that cannot go on. A failed rollout is a trace instead."""
 
 
 class UsageError(ValueError):

@@ -76,7 +76,7 @@ class _Socket:
         self._flush_due = False
 
     def wake(self) -> None:
-        if not self._flush_due:
+        if not self._flush_due and not self._socket.closed:
             self._flush_due = True
             self._loop.call_soon(self.flush)
 

@@ -1,0 +1,1 @@
+"""Workers, which play rollouts, and the supervisor that keeps a machine's workers running."""

@@ -1,0 +1,3 @@
+from rollpool.cli import main
+
+main()

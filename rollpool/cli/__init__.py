@@ -1,0 +1,28 @@
+"""The `rollpool` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import sys
+
+import click
+
+from rollpool.cli.bench import bench
+from rollpool.cli.run import run
+from rollpool.cli.services import broker, status, worker
+from rollpool_protocol.errors import PoolError, UsageError
+from rollpool_protocol.text import printable
+
+
+@click.group(
+    commands=[run, broker, worker, status, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="rollpool")
+def _rollpool() -> None:
+    """Run language-model rollouts on a pool of worker processes."""
+
+
+def main() -> None:
+    try:
+        _rollpool(prog_name="rollpool")
+    except (UsageError, PoolError) as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

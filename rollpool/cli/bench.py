@@ -1,0 +1,8 @@
+"""`rollpool bench`."""
+
+import click
+
+
+@click.group()
+def bench() -> None:
+    """Measure a pool on this machine."""

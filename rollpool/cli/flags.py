@@ -1,0 +1,92 @@
+"""From `rollpool run`'s flags to an agent and a pool."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rollpool.cli import options
+from rollpool.client.connection import PATIENCE_S, Remote
+from rollpool_episode.agent import Agent
+from rollpool_episode.errors import complaints
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
+
+Pairs = tuple[tuple[str, str], ...]
+_STAND_IN_URL = "http://127.0.0.1/v1"  # Until the local server has a port.
+
+
+@dataclass(frozen=True)
+class Flags:
+    taskset: str
+    model: str
+    base_url: tuple[str, ...]
+    local: bool
+    api_key_env: str | None
+    headers: Pairs
+    sampling: Pairs
+    tasks: int | None
+    rollouts: int
+    settings: Pairs
+    max_turns: int | None
+    max_tokens: int | None
+    timeouts: Pairs
+    retries: Pairs
+    limits: Pairs
+    concurrency: int
+    requests_per_minute: float | None
+    token_budget: int | None
+    workers: Elastic | None
+    capacity: int | None
+    memory_limit: int | None
+    broker: str | None
+    priority: float
+    out: Path | None
+    rerun_errors: bool
+    accept_changes: bool
+
+    def agent(self) -> Agent:
+        if self.local and self.base_url:
+            raise UsageError("--local serves the model itself, so leave out --base-url.")
+        if not (self.local or self.base_url or os.environ.get("OPENAI_BASE_URL")):
+            raise UsageError(
+                "name a model server with --base-url URL or OPENAI_BASE_URL, or pass --local."
+            )
+        if self.api_key_env and not self.broker and not os.environ.get(self.api_key_env):
+            # The value is not shown: it may be a key that was given in place of a name.
+            shown = self.api_key_env if self.api_key_env.isupper() else "that variable"
+            raise UsageError(f"--api-key-env: {shown} is not set. Export the key in it.")
+        urls = [_STAND_IN_URL] if self.local else list(self.base_url)
+        try:
+            return Agent.model_validate(
+                {
+                    "model": self.model,
+                    "base_url": urls[0] if len(urls) == 1 else urls,
+                    "api_key_env": self.api_key_env,
+                    "headers": dict(self.headers),
+                    "sampling": {key: options.json_or_text(text) for key, text in self.sampling},
+                    "max_turns": self.max_turns,
+                    "max_tokens": self.max_tokens,
+                    "timeouts": dict(self.timeouts),
+                    "retries": dict(self.retries),
+                    "limits": {name: options.size(text) for name, text in self.limits},
+                }
+            )
+        except ValidationError as error:
+            raise UsageError(complaints(error)) from None
+        except ValueError as error:
+            raise UsageError(f"--limit: {error}") from None
+
+    def target(self) -> Remote | NodeSettings:
+        if self.broker is None:
+            return NodeSettings(
+                workers=sized(self.workers),
+                capacity=self.capacity or CAPACITY,
+                memory_limit_bytes=self.memory_limit,
+            )
+        if self.workers or self.capacity or self.memory_limit:
+            raise UsageError(
+                "with --broker, give --workers, --capacity and --memory-limit to `rollpool worker`."
+            )
+        return Remote(self.broker, None, PATIENCE_S)

@@ -1,0 +1,159 @@
+"""A run's folder: its settings, its traces and its summary. A run can be continued from it."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from pydantic_core import from_json
+
+from rollpool.cli.summary import Summary
+from rollpool.client.stream import STOPS_THE_RUN
+from rollpool_episode import jsontext
+from rollpool_episode.shipping import dump_task
+from rollpool_episode.task import Task
+from rollpool_episode.trace import Trace
+from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan
+from rollpool_protocol.errors import PoolError, UsageError
+
+FORMAT = 1
+# These say nothing about their task, so the same command tries it again.
+_NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
+_WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."
+
+
+class _Manifest(msgspec.Struct):
+    format: int
+    id_prefix: str
+    settings: dict[str, Any]
+
+
+class RunFolder:
+    def __init__(
+        self, path: Path, settings: dict[str, Any], rerun_errors: bool, accept_changes: bool
+    ) -> None:
+        self.path, self.summary = path, Summary()
+        self._traces = path / TRACES_FILE
+        self._accept_changes = accept_changes
+        self._done: dict[tuple[int, int], int | None] = {}  # With a checksum of the task.
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path, os.O_RDONLY)
+            with suppress(OSError):  # Some network file systems have no locks.
+                self._take_lock()
+            self.id_prefix = self._agree_on(settings)
+            if self._traces.exists():
+                _replace(self._traces, self._keep(rerun_errors))
+            self._file = self._traces.open("ab", buffering=0)
+        except OSError as error:
+            raise UsageError(f"cannot use {path} for the run: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        os.close(self._lock)
+
+    def is_done(self, task_index: int, rollout_index: int, task: Task) -> bool:
+        if (task_index, rollout_index) not in self._done:
+            return False
+        before = self._done[task_index, rollout_index]
+        if before is None or self._accept_changes:
+            return True
+        if before != _checksum(from_json(dump_task(task))):
+            raise UsageError(
+                f"task {task_index} is not the one that {self.path} holds a trace of: the data, or "
+                f"its order, has changed. {_WAY_OUT}"
+            )
+        return True
+
+    def add(self, trace: Trace) -> None:
+        """A cancelled rollout is left missing, for the next run to finish."""
+        if trace.status == "cancelled":
+            self.summary.add_usage(trace)
+            return
+        line = memoryview(encode_line(trace))
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+        self.summary.add(trace)
+
+    def write_summary(self, **more: object) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+            _replace(self.path / "summary.json", [_pretty(self.summary.as_json() | more)])
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another run is writing to {self.path}. Wait for it.") from None
+
+    def _agree_on(self, settings: dict[str, Any]) -> str:
+        path = self.path / "run.json"
+        manifest = _Manifest(FORMAT, secrets.token_hex(4), settings)
+        if self._traces.exists() and self._traces.stat().st_size:
+            try:
+                stored = msgspec.json.decode(path.read_text("utf-8-sig", "replace"), type=_Manifest)
+            except (FileNotFoundError, msgspec.DecodeError):
+                raise UsageError(
+                    f"{self.path} has traces, and no readable run.json that says how they were "
+                    "made. Choose another --out."
+                ) from None
+            if stored.format > FORMAT:
+                raise UsageError(f"{path} is from a later release. Upgrade rollpool.")
+            changes = "; ".join(jsontext.differences(stored.settings, settings))
+            if changes and not self._accept_changes:
+                raise UsageError(f"{self.path} was made with other settings: {changes}. {_WAY_OUT}")
+            manifest.id_prefix = stored.id_prefix
+        _replace(path, [_pretty(manifest)])
+        return manifest.id_prefix
+
+    def _keep(self, rerun_errors: bool) -> Iterator[bytes]:
+        for trace, line in scan(self._traces):
+            again = trace.error is not None and (rerun_errors or trace.error.code in _NEVER_BEGUN)
+            if not again:
+                checksum = _checksum(trace.task) if trace.task else None
+                self._done[trace.task_index, trace.rollout_index] = checksum
+                self.summary.add(trace)
+                yield line
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PoolError(
+                f"cannot write to {self.path}: {error.strerror}. Make room, and run the same "
+                "command with that --out to finish."
+            ) from None
+
+
+def _checksum(fields: object) -> int:
+    return zlib.crc32(jsontext.encode(fields))
+
+
+def _pretty(value: object) -> bytes:
+    return msgspec.json.format(jsontext.encode(value)) + b"\n"
+
+
+def _replace(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file whole or not at all."""
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

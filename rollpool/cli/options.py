@@ -1,0 +1,75 @@
+"""Kinds of flag that several subcommands take."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from rollpool_protocol.address import parse_address
+
+if TYPE_CHECKING:
+    from rollpool_worker.node.settings import Elastic
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def address(text: str) -> str:
+    return parse_address(text)
+
+
+def workers(text: str) -> Elastic:
+    from rollpool_worker.node.settings import Elastic, sized
+
+    if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", text)):
+        raise ValueError(f"{text!r} is neither a number, such as 4, nor a range, such as 0:16.")
+    return Elastic(int(match[1]), int(match[2])) if match[2] else sized(int(match[1]))
+
+
+def size(text: str) -> int:
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise ValueError(f"{text!r} is not a size, such as 500MB or 4GiB.")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise ValueError("it must have the form KEY=VALUE.")  # The text may be a secret.
+    return key.strip(), value
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    return click.option(flag, name, type=pair, multiple=True, metavar=metavar, help=help)
+
+
+workers_option = click.option(
+    "--workers",
+    type=workers,
+    metavar="N|MIN:MAX",
+    help="A fixed number of workers, or a range.  [default: from 1 to the CPUs, at most 8]",
+)
+capacity_option = click.option(
+    "--capacity",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Most rollouts in one worker.  [default: 4096]",
+)
+memory_limit_option = click.option(
+    "--memory-limit",
+    type=size,
+    metavar="SIZE",
+    help="Memory for each worker, such as 4GiB.  [default: a share of the machine's]",
+)

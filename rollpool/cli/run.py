@@ -1,0 +1,87 @@
+"""`rollpool run`: its flags. `runner` does the work."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rollpool.cli import options
+from rollpool.cli.options import pairs_option
+
+_COUNT = click.IntRange(1)
+
+
+@click.command()
+@click.argument("taskset")
+@click.option("--model", required=True, metavar="NAME", help="The model's name on its server.")
+@click.option(
+    "--base-url",
+    multiple=True,
+    metavar="URL",
+    help="An OpenAI-compatible server. May be repeated.  [default: $OPENAI_BASE_URL]",
+)
+@click.option("--local", is_flag=True, help="Serve the Hugging Face model NAME on this machine.")
+@click.option(
+    "--api-key-env",
+    metavar="NAME",
+    help="The variable that holds the key.  [default: OPENAI_API_KEY]",
+)
+@pairs_option("--header", "headers", "NAME=VALUE", "Send a header. ${VARIABLE} is filled in.")
+@pairs_option("--sampling", "sampling", "KEY=VALUE", "A request parameter, such as temperature=0.")
+@click.option("-n", "--tasks", type=_COUNT, metavar="N", help="Take the first N tasks.")
+@click.option(
+    "-r", "--rollouts", type=_COUNT, default=1, metavar="N", help="Rollouts of each task."
+)
+@pairs_option("--set", "settings", "FIELD=VALUE", "A setting of the taskset.")
+@click.option("--max-turns", type=_COUNT, metavar="N", help="Most model calls in a rollout.")
+@click.option("--max-tokens", type=_COUNT, metavar="N", help="Most tokens in one reply.")
+@pairs_option(
+    "--timeout",
+    "timeouts",
+    "STAGE=SECONDS",
+    "For setup, rollout, finalize, scoring, tool or model.",
+)
+@pairs_option("--retry", "retries", "KIND=N", "Try a rollout again after an error of this kind.")
+@pairs_option("--limit", "limits", "NAME=VALUE", "Change a limit, such as task_bytes=64MiB.")
+@click.option(
+    "--concurrency",
+    type=_COUNT,
+    default=256,
+    show_default=True,
+    metavar="N",
+    help="Rollouts in flight over the whole pool.",
+)
+@click.option(
+    "--requests-per-minute",
+    type=click.FloatRange(0, min_open=True),
+    metavar="N",
+    help="Pace model calls.",
+)
+@click.option("--token-budget", type=_COUNT, metavar="N", help="Stop after using this many tokens.")
+@options.workers_option
+@options.capacity_option
+@options.memory_limit_option
+@click.option("--broker", type=options.address, help="Use this broker's workers instead.")
+@click.option(
+    "--priority",
+    type=click.FloatRange(0, min_open=True),
+    default=1.0,
+    metavar="WEIGHT",
+    help="This run's share of a full pool.  [default: 1]",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The run's folder. If it has traces, finish what is missing.  [default: under runs/]",
+)
+@click.option("--rerun-errors", is_flag=True, help="Also run again the folder's failed rollouts.")
+@click.option("--accept-changes", is_flag=True, help="Continue a folder made with other settings.")
+def run(**flags: Any) -> None:
+    """Run a taskset, and write its traces and a summary.
+
+    TASKSET is gsm8k, arithmetic, a data file, file.py:Class or module:Class.
+    """
+    from rollpool.cli.flags import Flags
+    from rollpool.cli.runner import execute
+
+    raise SystemExit(execute(Flags(**flags)))

@@ -1,0 +1,138 @@
+"""What `rollpool run` does."""
+
+import asyncio
+import hashlib
+import re
+import signal
+import sys
+import time
+from contextlib import ExitStack, aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from rollpool.cli.flags import Flags
+from rollpool.cli.folder import RunFolder
+from rollpool.cli.progress import Progress
+from rollpool.cli.tasksets import resolve
+from rollpool.client.bookmarks import lasting_settings
+from rollpool.client.connection import Remote
+from rollpool.client.desk import Desk
+from rollpool.client.plan import Plan
+from rollpool.client.pool import follow
+from rollpool_episode import sources
+from rollpool_episode.errors import user_traceback
+from rollpool_episode.task import taskset_name
+from rollpool_protocol.errors import PoolError, UsageError
+from rollpool_worker.node.settings import NodeSettings
+
+# With this many rollouts in a row that found no model server, the address is taken to be wrong.
+_UNREACHABLE_IN_A_ROW = 64
+
+
+def execute(flags: Flags) -> int:
+    agent, target = flags.agent(), flags.target()
+    taskset = resolve(flags.taskset, dict(flags.settings))
+    if taskset.endless and flags.tasks is None:
+        raise UsageError(f"{taskset_name(taskset)} never ends. Say how many tasks to run with -n.")
+    plan = Plan(
+        taskset,
+        agent,
+        tasks=flags.tasks,
+        rollouts=flags.rollouts,
+        concurrency=flags.concurrency,
+        priority=flags.priority,
+        requests_per_minute=flags.requests_per_minute,
+        token_budget=flags.token_budget,
+    )
+    with ExitStack() as stack:
+        path = flags.out or _new_folder(plan)
+        folder = RunFolder(path, _settings(plan), flags.rerun_errors, flags.accept_changes)
+        stack.enter_context(folder)
+        if flags.local:
+            from rollpool.local.launch import local_server
+
+            url = stack.enter_context(local_server(flags.model))
+            plan = replace(plan, agent=agent.model_copy(update={"base_url": url}))
+        started = time.monotonic()
+        error = uvloop.run(_play(plan, target, folder))
+        if folder.summary.count or error is None:
+            _report(folder, time.monotonic() - started, error)
+    if error is not None:
+        raise error
+    if not folder.summary.count:
+        raise UsageError(f"{taskset_name(taskset)} has no tasks.")
+    return int(folder.summary.statuses["ok"] < folder.summary.count)
+
+
+async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) -> Exception | None:
+    """Returns whatever stopped the run early."""
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    progress = Progress(folder.summary, plan.tasks, plan.rollouts)
+    plan = replace(
+        plan, id_prefix=folder.id_prefix, is_done=folder.is_done, on_size=progress.learn_size
+    )
+    try:
+        desk = await Desk.open(target)
+        try:
+            with progress.shown():
+                await _record(desk, plan, folder)
+        finally:
+            await desk.connection.close()
+    except asyncio.CancelledError:
+        return PoolError(f"interrupted. To finish, run the same command with --out {folder.path}")
+    except (PoolError, UsageError) as error:
+        return error
+    except Exception as error:
+        return PoolError(f"loading tasks failed: {user_traceback(error)}")
+    return None
+
+
+async def _record(desk: Desk, plan: Plan, folder: RunFolder) -> None:
+    unreachable = 0
+    async with aclosing(follow(desk, plan)) as traces:
+        async for trace in traces:
+            folder.add(trace)
+            missed = trace.error is not None and trace.error.code == "unreachable"
+            unreachable = unreachable + 1 if missed else 0
+            if unreachable >= min(_UNREACHABLE_IN_A_ROW, 4 * plan.concurrency):
+                break
+    if unreachable and (unreachable > 1 or folder.summary.count == 1):
+        raise PoolError(
+            "the model server cannot be reached. Check --base-url, and that the server is up. "
+            f"To finish, run the same command with --out {folder.path}"
+        )
+
+
+def _report(folder: RunFolder, seconds: float, error: Exception | None) -> None:
+    folder.write_summary(seconds=round(seconds, 3), stopped=error and str(error))
+    for line in folder.summary.error_lines():
+        print(line, file=sys.stderr)
+    print(*folder.summary.lines(), sep="\n")
+    print(f"{'time':<12} {seconds:,.1f} s\n{'traces':<12} {folder.path / 'traces.jsonl'}")
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """What must stay the same for a folder's traces to belong together."""
+    modules = sources.collect([type(plan.taskset).__module__], sources.local_roots())
+    code = {
+        Path(source.path).name if "." not in name else name: _digest(source.text)
+        for name, source in modules.items()
+    }
+    return lasting_settings(plan) | {"code": code}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _new_folder(plan: Plan) -> Path:
+    label = re.sub(r"[^\w.-]+", "-", taskset_name(plan.taskset))
+    stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, sys.maxsize))
+    return next(path for name in names if not (path := Path("runs", name)).exists())

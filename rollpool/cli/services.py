@@ -1,0 +1,137 @@
+"""`rollpool broker`, `rollpool worker` and `rollpool status`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rollpool.cli import options
+from rollpool_protocol.address import is_local
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.text import printable
+
+if TYPE_CHECKING:
+    from rollpool_worker.node.settings import Elastic
+
+_broker_option = click.option(
+    "--broker", required=True, type=options.address, help="tcp://HOST:PORT or ipc://PATH."
+)
+
+
+@click.command()
+@click.option(
+    "--bind",
+    required=True,
+    type=options.address,
+    help="tcp://HOST:PORT or ipc://PATH. Port 0 picks a free one. The address is printed.",
+)
+@click.option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep a journal in this folder, so that a restart loses nothing.",
+)
+@click.option(
+    "--liveness",
+    type=click.FloatRange(1, 3600),
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up a frozen or cut-off peer within this time.",
+)
+@click.option(
+    "--log-memory",
+    type=options.size,
+    default="256MiB",
+    show_default=True,
+    help="Memory for unread traces and running episodes. The rest spills to disk.",
+)
+@click.option(
+    "--insecure",
+    is_flag=True,
+    help="Listen beyond loopback. Whoever can connect can then run code on the workers.",
+)
+def broker(bind: str, state: Path | None, liveness: float, log_memory: int, insecure: bool) -> None:
+    """Queue rollouts, and hand them to workers."""
+    from rollpool_broker.serve import serve
+
+    if not (is_local(bind) or insecure):
+        raise UsageError(
+            f"{bind} can be reached from other machines, and whoever connects can run code on "
+            "the workers. Bind to 127.0.0.1 or an ipc:// path, or pass --insecure on a network "
+            "that you trust."
+        )
+    serve(bind, state, liveness, log_memory, lambda server: click.echo(server.address))
+
+
+@click.command()
+@_broker_option
+@options.workers_option
+@options.capacity_option
+@options.memory_limit_option
+@click.option(
+    "--grace",
+    "grace_s",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="After SIGTERM, let rollouts run this long, then hand them back.  [default: 10]",
+)
+@click.option(
+    "--stall",
+    "stall_s",
+    type=click.FloatRange(1),
+    metavar="SECONDS",
+    help="Replace a worker whose event loop is blocked for this long.  [default: 30]",
+)
+def worker(broker: str, workers: Elastic | None, memory_limit: int | None, **given: Any) -> None:
+    """Run this machine's workers for a broker."""
+    from rollpool_worker.node.serve import serve
+    from rollpool_worker.node.settings import NodeSettings, sized
+
+    chosen = {name: value for name, value in given.items() if value is not None}
+    serve(broker, NodeSettings(workers=sized(workers), memory_limit_bytes=memory_limit, **chosen))
+
+
+@click.command()
+@_broker_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(broker: str, as_json: bool) -> None:
+    """Show a broker's workers and runs."""
+    import json
+
+    from rollpool.client.status import fetch_status
+
+    report = fetch_status(broker)
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    click.echo(
+        f"{report['queued']:,} queued, {report['in_flight']:,} in flight, "
+        f"{report['finished']:,} finished; {len(report['workers']):,} workers on "
+        f"{report['nodes']:,} nodes, {report['workers_lost']:,} lost"
+    )
+    _print_table(
+        {
+            "host": row["host"],
+            "pid": row["pid"],
+            "in flight": f"{row['in_flight']}/{row['capacity']}",
+            "cpu": f"{row['cpu']:.0%}",
+            "memory": f"{row['memory_bytes'] / 1e6:.0f} MB",
+            "loop lag": f"{row['loop_lag_s']:.2f} s",
+            "": "quarantine" if row["quarantine"] else "",
+        }
+        for row in report["workers"]
+    )
+    _print_table(report["runs"])
+
+
+def _print_table(rows: Any) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    if rows := list(rows):
+        table = Table(*(name.replace("_", " ") for name in rows[0]), box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*(printable(str(value)) for value in row.values()))
+        Console(markup=False, emoji=False, highlight=False).print("", table)

@@ -1,0 +1,1 @@
+"""The client: submitting rollouts to a broker, and reading their traces."""

@@ -1,0 +1,64 @@
+"""Where a call of `run` has got to in a named run, so that a later client can carry on."""
+
+import hashlib
+import itertools
+import secrets
+from collections.abc import Container
+from typing import Any
+
+import msgspec
+
+from rollpool.client.core import ClientCore
+from rollpool.client.plan import Plan
+from rollpool_episode import jsontext
+from rollpool_episode.agent import public_fields
+from rollpool_episode.task import public_settings, taskset_name
+from rollpool_protocol.errors import UsageError
+
+# These may differ between a run and its continuation without changing what a trace means.
+OPERATIONAL = ("base_url", "api_key_env", "headers", "session_header", "retries", "limits")
+
+
+class _Header(msgspec.Struct):
+    id_prefix: str
+    settings: dict[str, Any]
+
+
+def lasting_settings(plan: Plan) -> dict[str, Any]:
+    agent = {name: v for name, v in public_fields(plan.agent).items() if name not in OPERATIONAL}
+    taskset = {"name": taskset_name(plan.taskset), "settings": public_settings(plan.taskset)}
+    settings = {"taskset": taskset, "agent": agent, "rollouts": plan.rollouts}
+    return dict(jsontext.decode(jsontext.encode(settings)))
+
+
+class Place:
+    """Rollouts before the cursor were submitted. Those that the broker no longer holds are done."""
+
+    def __init__(self, core: ClientCore, plan: Plan, taken: Container[str]) -> None:
+        settings = lasting_settings(plan)
+        digest = hashlib.sha256(jsontext.encode(settings["taskset"])).hexdigest()[:16]
+        # A program that runs one taskset several times is matched call for call.
+        keys = (f"{digest}/{number}" for number in itertools.count())
+        self.key = next(key for key in keys if key not in taken)
+        if stored := core.bookmarks.get(self.key):
+            header = msgspec.json.decode(stored, type=_Header)
+            if changes := list(jsontext.differences(header.settings, settings)):
+                raise UsageError(
+                    f"this named run began with other settings: {'; '.join(changes)}. Use those, "
+                    "choose another name, or drop what it holds with pool.cancel()."
+                )
+        else:
+            header = _Header(secrets.token_hex(4), settings)
+            core.set_bookmark(self.key, jsontext.encode(header))
+        self.id_prefix = header.id_prefix
+        self._rollouts = plan.rollouts
+        self._cursor = int(core.bookmarks.get(f"{self.key}/cursor", b"0"))
+        self._held = frozenset(core.inherited)
+
+    def is_done(self, task_index: int, rollout_index: int, _task: object) -> bool:
+        submitted = task_index * self._rollouts + rollout_index < self._cursor
+        return submitted and f"{self.id_prefix}-{task_index}-{rollout_index}" not in self._held
+
+    def after(self, task_index: int, rollout_index: int) -> tuple[str, bytes]:
+        cursor = max(self._cursor, task_index * self._rollouts + rollout_index + 1)
+        return f"{self.key}/cursor", b"%d" % cursor

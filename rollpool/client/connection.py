@@ -1,0 +1,174 @@
+"""A client's connection to its broker: opening it, watching it, and saying goodbye."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollpool.client.core import ClientCore
+from rollpool.client.embedded import Embedded
+from rollpool.client.jobs import JobTable
+from rollpool.client.mailbox import Mailbox
+from rollpool_protocol import log, wire
+from rollpool_protocol.errors import PoolError
+from rollpool_protocol.sockets import DialSocket, new_peer_id
+from rollpool_protocol.status import PoolStatus
+from rollpool_worker.node.settings import NodeSettings
+
+CONNECT_S = 10.0
+PATIENCE_S = 300.0
+_EMBEDDED_START_S = 120.0
+_WARN_AFTER_S = 5.0
+_CHECK_S = 0.25
+_GOODBYE_S = 2.0
+
+
+@dataclass(frozen=True)
+class Remote:
+    address: str
+    run: str | None
+    patience_s: float
+
+
+class Connection:
+    def __init__(self, target: Remote | NodeSettings) -> None:
+        self.error: Exception | None = None
+        self.on_failure: set[Callable[[Exception], None]] = set()
+        self.mailbox = Mailbox()
+        self._target = target
+        self._loop = asyncio.get_running_loop()
+        self._id = new_peer_id()
+        self._patience_s = target.patience_s if isinstance(target, Remote) else PATIENCE_S
+        self._embedded: Embedded | None = None
+        self._retired: list[Embedded] = []
+        self._news = asyncio.Event()
+        self._status: PoolStatus | None = None
+        self._ever_welcomed = self._said_goodbye = False
+        self._away_s = self._unattended_s = 0.0
+        self._dial()
+        run = target.run if isinstance(target, Remote) else None
+        self.named = run is not None
+        self.core = ClientCore(self._socket.link, self, run or f"unnamed-{self._id}", self.named)
+        self.jobs = JobTable(self.core)
+        self._timer = self._loop.call_later(_CHECK_S, self._check)
+
+    async def open(self) -> None:
+        await self._until(lambda: self._ever_welcomed)
+        if isinstance(self._target, NodeSettings):
+            try:
+                async with asyncio.timeout(_EMBEDDED_START_S):
+                    while len((await self.status()).workers) < self._target.workers.min:
+                        await asyncio.sleep(0.005)
+            except TimeoutError:
+                raise PoolError(f"the workers did not start in {_EMBEDDED_START_S:g} s") from None
+
+    async def status(self) -> PoolStatus:
+        self._status = None
+        while self._status is None:
+            await self._until(lambda: self.core.is_welcome)
+            self.core.link.send(wire.StatusRequest())
+            with contextlib.suppress(TimeoutError):  # The frame may be lost with its session.
+                await asyncio.wait_for(self._until(lambda: self._status is not None), 1)
+        return self._status
+
+    async def close(self) -> None:
+        try:
+            self.mailbox.drain()
+            connected = self.error is None and self._socket.down_since is None
+            self.fail(PoolError("the pool is closed"))
+            if connected:
+                self.core.leave()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_GOODBYE_S):
+                        while not self._said_goodbye:
+                            await self._next_news()
+        finally:
+            self._socket.close()
+            for embedded in filter(None, (*self._retired, self._embedded)):
+                await embedded.stop()
+
+    def fail(self, error: Exception) -> None:
+        if self.error is None:
+            self.error = error
+            self._timer.cancel()
+            self._news.set()
+            for notify in list(self.on_failure):
+                notify(error)
+            self.core.fail(error)
+
+    # For the core.
+
+    def welcomed(self) -> None:
+        self._ever_welcomed, self._away_s = True, 0.0
+        self._news.set()
+
+    def dismissed(self, refusal: str | None) -> None:
+        self._said_goodbye = True
+        self._news.set()
+        if refusal is not None:
+            self.fail(PoolError(f"the broker at {self._address} refuses this client: {refusal}"))
+
+    def hear(self, news: wire.Notice | wire.Unattended | wire.StatusReply) -> None:
+        if isinstance(news, wire.StatusReply):
+            self._status = news.status
+            self._news.set()
+        elif isinstance(news, wire.Notice):
+            log.warning(news.text)
+        else:
+            text = (
+                f"no worker has been in the pool for {news.seconds:.0f} s. "
+                f"Start one with: rollpool worker --broker {self._address}"
+            )
+            if news.seconds >= self._patience_s:
+                self.fail(PoolError(text))
+            elif self._unattended_s < _WARN_AFTER_S <= news.seconds:
+                log.warning(text)
+            self._unattended_s = news.seconds
+
+    def _dial(self) -> None:
+        if isinstance(self._target, Remote):
+            self._address = self._target.address
+        else:
+            self._embedded = Embedded(self._target)
+            self._address = self._embedded.address
+        self._socket = DialSocket(self._address, self._id)
+
+    def _check(self) -> None:
+        """Counts checks, not seconds: time in which the loop was blocked proves nothing."""
+        self._timer = self._loop.call_later(_CHECK_S, self._check)
+        if self._embedded is not None and (status := self._embedded.exit_status()) is not None:
+            if status > 0 or not self._ever_welcomed:
+                self.fail(PoolError("the pool's processes have ended. Their errors are above."))
+                return
+            log.warning(f"the pool's supervisor ended with status {status}, and was restarted")
+            self._retired.append(self._embedded)
+            self._socket.close()
+            self._dial()
+            self.core.use(self._socket.link)
+        if self.core.is_welcome and self._socket.down_since is None:
+            return
+        self._away_s += _CHECK_S
+        if not self._ever_welcomed:
+            limit = _EMBEDDED_START_S if self._embedded else min(CONNECT_S, self._patience_s)
+            text = (
+                f"no broker answered at {self._address} in {limit:g} s. Check the address, or "
+                f"start one with: rollpool broker --bind {self._address}"
+            )
+        else:
+            limit, why = self._patience_s, self._socket.link.last_words
+            text = f"the broker at {self._address} has been away for {self._away_s:.0f} s"
+            text += f": {why}" if why else ""
+            if self._away_s == _WARN_AFTER_S:
+                log.warning(text)
+        if self._away_s >= limit:
+            self.fail(PoolError(text))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while self.error is None and not condition():
+            await self._next_news()
+        if self.error is not None:
+            raise self.error
+
+    async def _next_news(self) -> None:
+        self._news.clear()
+        await self._news.wait()

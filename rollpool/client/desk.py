@@ -1,0 +1,74 @@
+"""What both kinds of pool do, on the event loop that holds the connection."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from rollpool.client.connection import Connection, Remote
+from rollpool.client.core import Stage
+from rollpool.client.plan import Plan
+from rollpool.client.singles import Singles
+from rollpool.client.stream import Item, Stream
+from rollpool_protocol.address import parse_address
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.node.settings import NodeSettings
+
+
+def remote(address: str, run: str | None, patience: float) -> Remote:
+    if run is not None and not (isinstance(run, str) and run and run.isprintable()):
+        raise UsageError(f"a run's name must be printable text, not {run!r}")
+    if not patience > 0:
+        raise UsageError(f"patience must be a positive number of seconds, not {patience!r}")
+    return Remote(parse_address(address), run, patience)
+
+
+class Desk:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.singles = Singles(connection)
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._places: set[str] = set()
+
+    @classmethod
+    async def open(cls, target: Remote | NodeSettings) -> "Desk":
+        connection = Connection(target)
+        try:
+            await connection.open()
+        except BaseException:
+            await connection.close()
+            raise
+        return cls(connection)
+
+    def stream(self, plan: Plan, emit: Callable[[Item], None]) -> Stream:
+        if self.connection.error is not None:
+            raise self.connection.error
+        stream = Stream(self.connection, plan, emit, self._places)
+        self._streams.add(stream)
+        return stream
+
+    def cancel(self, id: str | None, group_id: str | None) -> None:
+        core, everything = self.connection.core, id is None and group_id is None
+        for stream in list(self._streams):
+            if everything:
+                stream.stop_drawing()
+            elif group_id is not None:
+                stream.cancel_group(group_id)
+        for entry in list(core.entries.values()):
+            if everything or entry.task.id == id or entry.task.group_id == group_id:
+                if entry.stage is Stage.PARKED:
+                    core.release(entry)
+                else:
+                    core.cancel(entry)
+        for inherited in list(core.inherited):
+            if everything or inherited == id:
+                core.discard(inherited)
+        if everything:
+            self._places.clear()
+            for key in list(core.bookmarks):
+                core.set_bookmark(key, None)
+
+    async def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = msgspec.to_builtins(await self.connection.status())
+        return status

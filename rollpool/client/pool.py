@@ -1,0 +1,153 @@
+"""The pool for `async` code."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, Self
+
+from rollpool.client.connection import PATIENCE_S, Remote
+from rollpool.client.desk import Desk, remote
+from rollpool.client.plan import CONCURRENCY, Plan
+from rollpool.client.singles import Single, Singles
+from rollpool.client.stream import Item
+from rollpool_episode.agent import Agent
+from rollpool_episode.task import Task, Taskset
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
+
+
+class PoolBase:
+    """How both kinds of pool are made."""
+
+    def __init__(
+        self,
+        workers: int | Elastic | None = None,
+        *,
+        capacity: int = CAPACITY,
+        memory_limit: int | None = None,
+    ) -> None:
+        """A pool with a broker and workers of its own, which end with it.
+
+        `capacity` is the most rollouts in one worker, and `memory_limit` its most bytes.
+        """
+        self._target: Remote | NodeSettings = NodeSettings(
+            workers=sized(workers), capacity=capacity, memory_limit_bytes=memory_limit
+        )
+        self._desk: Desk | None = None
+
+    @classmethod
+    def connect(cls, address: str, *, run: str | None = None, patience: float = PATIENCE_S) -> Self:
+        """A pool that uses a running broker.
+
+        A run with a name outlives this process. `patience` is how many seconds to wait for a
+        broker that has gone away, or for a first worker.
+        """
+        pool = cls()
+        pool._target = remote(address, run, patience)
+        return pool
+
+
+class PendingTrace:
+    """A submitted rollout. Awaiting it gives its trace; cancelling the wait cancels the rollout."""
+
+    __slots__ = ("_future", "_single", "_singles")
+
+    def __init__(self, singles: Singles, single: Single) -> None:
+        self._singles, self._single = singles, single
+        self._future: asyncio.Future[Trace | Exception] = asyncio.Future()
+        singles.start(single, self._future.set_result)
+
+    @property
+    def id(self) -> str:
+        return self._single.task.id
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def cancel(self) -> bool:
+        """Its trace then has the status `cancelled`, unless it finishes first."""
+        unfinished = not self._future.done()
+        self._singles.cancel(self._single)
+        return unfinished
+
+    def __await__(self) -> Generator[Any, None, Trace]:
+        try:
+            result = yield from asyncio.shield(self._future)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        self._singles.release(self._single)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+class AsyncPool(PoolBase):
+    """`Pool`, for `async with` and `async for`."""
+
+    async def __aenter__(self) -> Self:
+        if self._desk is not None:
+            raise UsageError("a pool can be entered only once")
+        self._desk = await Desk.open(self._target)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._open_desk().connection.close()
+
+    def run(
+        self,
+        taskset: Taskset[Task],
+        agent: Agent,
+        *,
+        tasks: int | None = None,
+        rollouts: int = 1,
+        concurrency: int = CONCURRENCY,
+        priority: float = 1.0,
+        requests_per_minute: float | None = None,
+        token_budget: int | None = None,
+    ) -> AsyncGenerator[Trace, None]:
+        """Play `rollouts` of each of the first `tasks` tasks, and yield traces as they finish."""
+        limits = concurrency, priority, requests_per_minute, token_budget
+        return follow(self._open_desk(), Plan(taskset, agent, tasks, rollouts, *limits))
+
+    def submit(
+        self,
+        taskset: Taskset[Task],
+        task: Task,
+        agent: Agent,
+        *,
+        id: str | None = None,
+        group_id: str | None = None,
+        priority: float = 1.0,
+    ) -> PendingTrace:
+        """Start one rollout now. Until its trace is read, its id may be submitted again."""
+        singles = self._open_desk().singles
+        return PendingTrace(singles, singles.prepare(taskset, task, agent, id, group_id, priority))
+
+    def cancel(self, *, id: str | None = None, group_id: str | None = None) -> None:
+        """Cancel one rollout, one group, or with neither named, the whole run."""
+        self._open_desk().cancel(id, group_id)
+
+    async def status(self) -> dict[str, Any]:
+        """What `rollpool status --json` prints."""
+        return await self._open_desk().status()
+
+    def _open_desk(self) -> Desk:
+        if self._desk is None:
+            raise UsageError("enter the pool first: async with rp.AsyncPool() as pool")
+        return self._desk
+
+
+async def follow(desk: Desk, plan: Plan) -> AsyncGenerator[Trace, None]:
+    items: asyncio.Queue[Item] = asyncio.Queue()
+    stream = desk.stream(plan, items.put_nowait)
+    try:
+        while (item := await items.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            id = item.id
+            yield item
+            del item
+            stream.advance(id)
+    finally:
+        stream.leave()

@@ -1,0 +1,151 @@
+"""One call of `run`: it keeps the pool full, and hands on traces as they finish."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable
+
+from rollpool.client.bookmarks import Place
+from rollpool.client.connection import Connection
+from rollpool.client.core import Entry
+from rollpool.client.delivery import make_trace
+from rollpool.client.feed import Drawn, Feed
+from rollpool.client.jobs import OpenJob
+from rollpool.client.plan import Plan
+from rollpool_episode.trace import Trace
+from rollpool_protocol import wire
+from rollpool_protocol.errors import PoolError
+from rollpool_protocol.events import Failure, Outcome
+
+STOPS_THE_RUN = ("key_refused", "quota_spent")
+Item = Trace | Exception | None  # None ends the stream.
+
+
+class Stream:
+    """`concurrency` bounds the rollouts that the consumer has not moved past, finished or not."""
+
+    def __init__(
+        self, connection: Connection, plan: Plan, emit: Callable[[Item], None], places: set[str]
+    ) -> None:
+        """`places` are the bookmarks that this client's other streams have used."""
+        self._connection, self._core = connection, connection.core
+        self._plan, self._emit, self._places = plan, emit, places
+        self._place = Place(self._core, plan, places) if connection.named else None
+        if self._place is not None:
+            places.add(self._place.key)
+        source = self._place or plan
+        self._prefix = source.id_prefix or secrets.token_hex(4)
+        self._allowance = None
+        if plan.requests_per_minute or plan.token_budget:
+            rate = plan.requests_per_minute and plan.requests_per_minute / 60
+            self._allowance = wire.Allowance(next(connection.jobs.ids), rate, plan.token_budget)
+        self._drawn: deque[Drawn] = deque()
+        self._held: dict[str, Entry] = {}
+        self._jobs: dict[bytes, OpenJob] = {}
+        self._by_job_id: dict[int, OpenJob] = {}
+        self._cancelled_groups: set[str] = set()
+        self._drawing = True
+        self._over = False
+        self._error: Exception | None = None  # Raised once what is in flight has been read.
+        self._feed = Feed(plan, connection.mailbox, source.is_done, self._on_task, self._on_end)
+        connection.on_failure.add(self._abort)
+
+    def advance(self, id: str) -> None:
+        """The consumer has moved past a trace."""
+        if entry := self._held.pop(id, None):
+            self._core.release(entry)
+            self._fill()
+
+    def cancel_group(self, group_id: str) -> None:
+        if group_id.startswith(f"{self._prefix}-"):
+            self._cancelled_groups.add(group_id)
+
+    def stop_drawing(self) -> None:
+        self._drawing = False
+        self._drawn.clear()
+        self._feed.stop()
+        self._fill()
+
+    def leave(self, finished: bool = False) -> None:
+        """Stop all its work. A named run keeps that work for a later call."""
+        if self._over:
+            return
+        self._over = True
+        self.stop_drawing()
+        self._connection.on_failure.discard(self._abort)
+        if self._place is not None and not finished:
+            self._places.discard(self._place.key)
+        for entry in self._held.values():
+            if self._place is None:
+                self._core.release(entry)
+            else:
+                self._core.park(entry)
+        self._held.clear()
+        for job in self._jobs.values():
+            job.users -= 1
+
+    def _on_task(self, drawn: Drawn) -> None:
+        if self._drawing:
+            self._drawn.append(drawn)
+            self._fill()
+
+    def _on_end(self, error: Exception | None) -> None:
+        if self._drawing:
+            self._drawing, self._error = False, error
+            self._fill()
+
+    def _fill(self) -> None:
+        while self._drawn and len(self._held) < self._plan.concurrency:
+            drawn = self._drawn[0]
+            rollout_index = drawn.rollout_indexes.pop(0)
+            if not drawn.rollout_indexes:
+                self._drawn.popleft()
+                self._feed.want_another()
+            self._submit(drawn, rollout_index)
+        if not (self._drawing or self._drawn or self._held or self._over):
+            self.leave(finished=self._error is None)
+            self._emit(self._error)
+
+    def _submit(self, drawn: Drawn, rollout_index: int) -> None:
+        package, index = drawn.package, drawn.task_index
+        if (job := self._jobs.get(package.key)) is None:
+            job = self._connection.jobs.acquire(package, self._plan.priority, self._allowance)
+            self._jobs[package.key] = self._by_job_id[job.id] = job
+        group_id = f"{self._prefix}-{index}"
+        row = drawn.row if isinstance(drawn.row, bytes) else b"{}"
+        id = f"{group_id}-{rollout_index}"
+        task = wire.WireTask(id, 0, job.id, row, group_id, index, rollout_index)
+        bookmark = self._place.after(index, rollout_index) if self._place else None
+        entry = self._held[id] = Entry(task, self._on_done, bookmark)
+        self._core.submit(entry)
+        if self._over:
+            return
+        if isinstance(drawn.row, Exception):
+            self._core.conclude(entry, Outcome("error", "error", Failure("task", str(drawn.row))))
+        elif group_id in self._cancelled_groups:
+            self._core.cancel(entry)
+
+    def _on_done(self, entry: Entry, delivered: wire.WireTrace | Exception) -> None:
+        if isinstance(delivered, Exception):
+            self._abort(delivered)
+            return
+        trace = make_trace(entry.task, self._by_job_id[entry.task.job].labels, delivered)
+        self._emit(trace)
+        if self._allowance is not None:
+            self._allowance.spent += trace.usage.prompt_tokens + trace.usage.completion_tokens
+        if trace.stop_reason == "budget_spent":
+            budget = self._plan.token_budget
+            self._wind_down(f"the token budget of {budget:,} is spent", cancel=False)
+        elif trace.error is not None and trace.error.code in STOPS_THE_RUN:
+            self._wind_down(trace.error.message, cancel=True)
+
+    def _wind_down(self, reason: str, cancel: bool) -> None:
+        if not isinstance(self._error, PoolError):
+            self._error = PoolError(f"the run was stopped: {reason}")
+            self.stop_drawing()
+            for entry in list(self._held.values()) if cancel else ():
+                self._core.cancel(entry)
+
+    def _abort(self, error: Exception) -> None:
+        if not self._over:
+            self.leave()
+            self._emit(error)

@@ -1,0 +1,181 @@
+"""The pool for ordinary code. Its connection runs on a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Coroutine, Generator
+from typing import Any, Self, TypeVar
+
+import uvloop
+
+from rollpool.client.desk import Desk
+from rollpool.client.plan import CONCURRENCY, Plan
+from rollpool.client.pool import PoolBase
+from rollpool.client.singles import Single
+from rollpool.client.stream import Item, Stream
+from rollpool_episode.agent import Agent
+from rollpool_episode.task import Task, Taskset
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import PoolError
+
+T = TypeVar("T")
+_opening = threading.Lock()
+
+
+class TraceFuture(concurrent.futures.Future[Trace]):
+    """A submitted rollout. It works with `concurrent.futures.wait` and `as_completed`."""
+
+    def __init__(self, desk: Desk, single: Single) -> None:
+        super().__init__()
+        self.id = single.task.id
+        self._desk, self._single = desk, single
+        desk.connection.mailbox.post(desk.singles.start, single, self._settle)
+
+    def cancel(self) -> bool:
+        """Its trace then has the status `cancelled`, unless it finishes first."""
+        unfinished = not self.done()
+        self._desk.connection.mailbox.post(self._desk.singles.cancel, self._single)
+        return unfinished
+
+    def result(self, timeout: float | None = None) -> Trace:
+        trace = super().result(timeout)
+        if self._single.chosen_id:
+            self._desk.connection.mailbox.post(self._desk.singles.release, self._single)
+        return trace
+
+    def _settle(self, result: Trace | Exception) -> None:
+        if isinstance(result, Exception):
+            self.set_exception(result)
+        else:
+            self.set_result(result)
+
+
+class Pool(PoolBase):
+    """Runs rollouts on worker processes. It starts when entered or first used. Thread-safe."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+    _closed = False
+
+    def __enter__(self) -> Self:
+        self._open_desk()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the run, unless it is named, and stop the pool's own processes."""
+        with _opening:
+            closed, self._closed = self._closed, True
+        if not closed and self._desk is not None:
+            try:
+                self._call(self._desk.connection.close())
+            finally:
+                self._stop_thread()
+
+    def run(
+        self,
+        taskset: Taskset[Task],
+        agent: Agent,
+        *,
+        tasks: int | None = None,
+        rollouts: int = 1,
+        concurrency: int = CONCURRENCY,
+        priority: float = 1.0,
+        requests_per_minute: float | None = None,
+        token_budget: int | None = None,
+    ) -> Generator[Trace, None, None]:
+        """Play `rollouts` of each of the first `tasks` tasks, and yield traces as they finish."""
+        limits = concurrency, priority, requests_per_minute, token_budget
+        return self._follow(Plan(taskset, agent, tasks, rollouts, *limits))
+
+    def submit(
+        self,
+        taskset: Taskset[Task],
+        task: Task,
+        agent: Agent,
+        *,
+        id: str | None = None,
+        group_id: str | None = None,
+        priority: float = 1.0,
+    ) -> TraceFuture:
+        """Start one rollout now. Until its trace is read, its id may be submitted again."""
+        desk = self._open_desk()
+        return TraceFuture(desk, desk.singles.prepare(taskset, task, agent, id, group_id, priority))
+
+    def cancel(self, *, id: str | None = None, group_id: str | None = None) -> None:
+        """Cancel one rollout, one group, or with neither named, the whole run."""
+        desk = self._open_desk()
+        desk.connection.mailbox.post(desk.cancel, id, group_id)
+
+    def status(self) -> dict[str, Any]:
+        """What `rollpool status --json` prints."""
+        return self._call(self._open_desk().status())
+
+    def _follow(self, plan: Plan) -> Generator[Trace, None, None]:
+        desk = self._open_desk()
+        post = desk.connection.mailbox.post
+        items: queue.SimpleQueue[Item] = queue.SimpleQueue()
+        streams: list[Stream] = []
+
+        def start() -> None:
+            try:
+                streams.append(desk.stream(plan, items.put))
+            except Exception as error:
+                items.put(error)
+
+        def leave() -> None:
+            for stream in streams:
+                stream.leave()
+
+        try:
+            post(start)
+            while (item := items.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                id = item.id
+                yield item
+                del item
+                post(streams[0].advance, id)
+        finally:
+            post(leave)
+
+    def _open_desk(self) -> Desk:
+        if self._desk is None and not self._closed:
+            with _opening:
+                if self._desk is None:
+                    self._start()
+        if self._closed or self._desk is None:
+            raise PoolError("the pool is closed")
+        return self._desk
+
+    def _start(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollpool", daemon=True)
+        self._thread.start()
+        try:
+            self._desk = self._call(Desk.open(self._target))
+        except BaseException:
+            self._stop_thread()
+            raise
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        assert self._loop is not None
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _stop_thread(self) -> None:
+        async def wind_up() -> None:
+            """After a Ctrl-C, the call that it interrupted is still running here."""
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        assert self._loop is not None
+        self._call(wind_up())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        if self._desk is not None:  # Whatever other threads posted too late learns of the end.
+            self._desk.connection.mailbox.drain()

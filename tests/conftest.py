@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+import rollpool as rp
+from support.model import ScriptedModel
+from support.processes import Cluster
+
+# No test may reach a real model server, or send it a real key.
+for name in list(os.environ):
+    if name.startswith(("OPENAI_", "ANTHROPIC_")):
+        del os.environ[name]
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """One worker, shared by the tests of a module that do it no harm."""
+    with rp.Pool(workers=1) as pool:
+        yield pool
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()
+    if cluster.log.exists():
+        print(cluster.log.read_text())  # Shown when the test has failed.

@@ -1,0 +1,145 @@
+"""A scripted model server on loopback: the one thing that tests mock."""
+
+import asyncio
+import inspect
+import json
+import threading
+from dataclasses import dataclass
+
+from aiohttp import web
+
+import rollpool as rp
+
+
+@dataclass
+class Request:
+    body: dict
+    headers: dict
+    raw: web.BaseRequest
+    dropped: bool = False  # The worker closed the connection before the reply.
+
+    @property
+    def messages(self):
+        return self.body["messages"]
+
+    @property
+    def prompt(self):
+        return next(m["content"] for m in self.messages if m["role"] == "user")
+
+    @property
+    def turn(self):
+        """From 1."""
+        return 1 + sum(m["role"] == "assistant" for m in self.messages)
+
+    @property
+    def rollout(self):
+        return self.headers.get("X-Session-ID")
+
+
+class Gate:
+    """Holds the replies that await it, until the test opens it."""
+
+    def __init__(self, loop):
+        self._loop, self._event, self.waiting = loop, asyncio.Event(), 0
+
+    async def wait(self):
+        self.waiting += 1
+        try:
+            await self._event.wait()
+        finally:
+            self.waiting -= 1
+
+    def open(self):
+        self._loop.call_soon_threadsafe(self._event.set)
+
+
+def calls(*requests, **fields):
+    """A reply that makes tool calls, each `(name, arguments)`. Text arguments are sent as is."""
+    made = [
+        {
+            "id": f"call_{n}",
+            "type": "function",
+            "function": {"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)},
+        }
+        for n, (name, a) in enumerate(requests)
+    ]
+    return completion({"content": None, "tool_calls": made}, **{"finish": "tool_calls", **fields})
+
+
+def completion(message, finish="stop", prompt_tokens=10, completion_tokens=5):
+    message = {"content": message} if isinstance(message, str) else message
+    return {
+        "id": "c",
+        "object": "chat.completion",
+        "choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish}],
+        "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens},
+    }
+
+
+def refusal(status, message, headers=None, **fields):
+    body = {"error": {"message": message, **fields}}
+    return web.json_response(body, status=status, headers=headers)
+
+
+class ScriptedModel:
+    """`script(request)`, plain or async, returns text, a completion, or an aiohttp response."""
+
+    def __init__(self, keep_alive_s=75, ssl=None):
+        self.script = lambda request: "42"
+        self.requests = []
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self._thread.start()
+        self._run(self._start(keep_alive_s, ssl))
+
+    def agent(self, **fields):
+        return rp.Agent(**{"model": "m", "base_url": self.url, **fields})
+
+    def gate(self):
+        return Gate(self.loop)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._run(self._stop())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    def _run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result(30)
+
+    async def _start(self, keep_alive_s, ssl):
+        self._server = web.Server(
+            self._handle, handler_cancellation=True, keepalive_timeout=keep_alive_s
+        )
+        self._listener = await self.loop.create_server(
+            self._server, "127.0.0.1", 0, backlog=4096, ssl=ssl
+        )
+        self.port = self._listener.sockets[0].getsockname()[1]
+        self.url = f"{'https' if ssl else 'http'}://127.0.0.1:{self.port}/v1"
+
+    async def _stop(self):
+        self._listener.close()
+        for connection in self._server.connections:
+            connection.force_close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    async def _handle(self, raw):
+        if raw.method != "POST":
+            return refusal(404, "no such route")
+        request = Request(json.loads(await raw.content.read()), raw.headers.copy(), raw)
+        self.requests.append(request)
+        try:
+            reply = self.script(request)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        except asyncio.CancelledError:
+            request.dropped = True
+            raise
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        return web.json_response(completion(reply) if isinstance(reply, str) else reply)

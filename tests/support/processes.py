@@ -1,0 +1,102 @@
+"""Real rollpool processes for tests, and waiting on conditions."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from rollpool.client.status import fetch_status
+
+ROLLPOOL = [sys.executable, "-m", "rollpool"]
+
+
+def wait_until(condition, what="the condition", seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"gave up waiting for {what}")
+        time.sleep(0.01)
+    return value
+
+
+def is_running(process):
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def rollpool(*arguments, env=None, **options):
+    """Run a command to its end."""
+    return subprocess.run(
+        [*ROLLPOOL, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=100,
+        env=os.environ | (env or {}),
+        **options,
+    )
+
+
+class Cluster:
+    """Brokers, nodes and other programs that a test starts. Their errors go to `log`."""
+
+    def __init__(self, folder):
+        self.folder, self.address, self._started = folder, None, []
+        self.log = folder / "cluster.log"
+
+    def start(self, command, **options):
+        with self.log.open("a") as log:
+            options = {"stdout": subprocess.PIPE, "stderr": log, "cwd": self.folder, **options}
+            process = subprocess.Popen(list(map(str, command)), text=True, **options)
+        self._started.append(process)
+        return process
+
+    def broker(self, *flags, **options):
+        """A second call takes the same address."""
+        bind = self.address or "tcp://127.0.0.1:0"
+        process = self.start([*ROLLPOOL, "broker", "--bind", bind, *flags], **options)
+        address = process.stdout.readline().strip()
+        assert address, self.log.read_text()
+        self.address = address
+        return process
+
+    def node(self, *flags, workers=1, **options):
+        command = [*ROLLPOOL, "worker", "--broker", self.address, "--workers", workers, *flags]
+        return self.start(command, **options)
+
+    def status(self):
+        return fetch_status(self.address)
+
+    def workers(self, count):
+        def joined():
+            workers = self.status()["workers"]
+            return len(workers) == count and workers
+
+        return wait_until(joined, f"{count} workers")
+
+    def close(self):
+        family = []
+        for process in self._started:
+            if process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    parent = psutil.Process(process.pid)
+                    family += [parent, *parent.children(recursive=True)]
+                process.kill()
+        for member in family:  # Stopped ones must run to notice that their parent has gone.
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(signal.SIGCONT)
+        for process in self._started:
+            with process:
+                pass
+        try:
+            wait_until(lambda: not any(map(is_running, family)), "the cluster to clean up")
+        finally:
+            for member in family:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()

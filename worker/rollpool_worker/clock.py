@@ -1,0 +1,106 @@
+"""Deadlines that cost no timer, can be paused, and do not run while the event loop is stalled.
+
+One rollout's blocking code must not use up the time of the others.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from rollpool_worker.board import BEAT_S
+
+TICK_S = BEAT_S
+_MOST_PER_TICK_S = 3 * TICK_S
+_PATIENCE_S = 5.0  # For code that was cancelled and has not finished.
+
+
+class Expired(Exception):
+    """Raised from a scope that ran out, or was ended early."""
+
+    def __init__(self, scope: "Scope") -> None:
+        self.scope = scope
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.scopes: set[Scope] = set()
+
+    def advance(self, elapsed: float) -> None:
+        self.now = now = self.now + min(elapsed, _MOST_PER_TICK_S)
+        for scope in [scope for scope in self.scopes if scope.at <= now]:
+            scope.expire()
+
+
+class Scope:
+    """Like `asyncio.timeout`, but it raises even when the code inside swallows the cancellation."""
+
+    __slots__ = (
+        "_cancels",
+        "_clock",
+        "_left",
+        "_on_stuck",
+        "_outer_cancels",
+        "_pauses",
+        "_task",
+        "at",
+    )
+
+    def __init__(
+        self, clock: Clock, seconds: float = math.inf, on_stuck: Callable[[], None] | None = None
+    ) -> None:
+        self._clock, self._on_stuck = clock, on_stuck
+        self._cancels = self._pauses = 0
+        self.restart(seconds)
+
+    def restart(self, seconds: float) -> None:
+        if not self._cancels:
+            self.at: float = self._clock.now + seconds + TICK_S  # The clock may be a tick behind.
+
+    def __enter__(self) -> Self:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task: asyncio.Task[object] | None = task
+        self._outer_cancels = task.cancelling()
+        self._clock.scopes.add(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        task, self._task, self._on_stuck = self._task, None, None
+        self._clock.scopes.discard(self)
+        if self._cancels and task is not None:
+            for _cancel in range(self._cancels):
+                task.uncancel()
+            if task.cancelling() <= self._outer_cancels:
+                raise Expired(self) from None
+
+    @property
+    def expired(self) -> bool:
+        return self._cancels > 0
+
+    def expire(self) -> None:
+        """Cancel the code inside. It is cancelled once more if it lingers, and then given up."""
+        if self._task is None:
+            return
+        if self._cancels < 2:
+            self._cancels += 1
+            self.at = self._clock.now + _PATIENCE_S
+            self._task.cancel()
+        else:
+            self.at = math.inf
+            if self._on_stuck is not None:
+                self._on_stuck()
+
+    def pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1 and not self._cancels:
+            self._left, self.at = self.at - self._clock.now, math.inf
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and not self._cancels:
+            self.at = self._clock.now + self._left

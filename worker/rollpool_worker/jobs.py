@@ -1,0 +1,165 @@
+"""The jobs that a worker has loaded, and the shared toolsets behind them."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollpool_episode import shipping
+from rollpool_episode.agent import Agent
+from rollpool_episode.errors import user_traceback
+from rollpool_episode.settings import DEFAULT_TIMEOUTS, Limits
+from rollpool_episode.task import Task, Taskset
+from rollpool_episode.trace import Labels
+from rollpool_protocol import wire
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.text import encodable
+from rollpool_worker.clock import Expired, Scope
+from rollpool_worker.models.client import ModelClient
+from rollpool_worker.services import Services
+from rollpool_worker.signatures import TaskPlan, forget_tools
+from rollpool_worker.toolbox import Toolbox
+
+T = TypeVar("T")
+_importing = threading.Lock()  # Loading changes what module names mean.
+
+
+class _Shared:
+    """One taskset's toolsets, started once for all jobs with its hash."""
+
+    def __init__(self) -> None:
+        self.toolbox: Toolbox | None = None
+        self.plans: dict[bytes, TaskPlan] = {}
+        self.lock = asyncio.Lock()
+        self.jobs = 0
+
+
+class Job:
+    agent: Agent
+    labels: Labels
+    limits: Limits
+    model: ModelClient
+    plan: TaskPlan
+    toolbox: Toolbox
+
+    def __init__(self, spec: wire.WireJob) -> None:
+        self.id = spec.id
+        self.metered = spec.allowance is not None
+        self.loaded = asyncio.Event()
+        self.failure: str | None = None
+        self.unused = asyncio.Event()
+        self.scope: Scope | None = None
+        self._users = 1  # The broker, until it closes the job.
+
+    def hold(self) -> None:
+        self._users += 1
+
+    def let_go(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self.unused.set()
+
+
+class Jobs:
+    def __init__(self, services: Services) -> None:
+        self.open: dict[int, Job] = {}
+        self._services = services
+        self._shared: dict[str, _Shared] = {}
+        self._lives: set[asyncio.Task[None]] = set()
+
+    def load(self, spec: wire.WireJob) -> None:
+        job = self.open[spec.id] = Job(spec)
+        life = self._services.spawn(self._live(job, spec.body))
+        self._lives.add(life)
+        life.add_done_callback(self._lives.discard)
+
+    def close(self, id: int) -> None:
+        if job := self.open.pop(id, None):
+            job.let_go()
+            if job.scope is not None and not job.loaded.is_set():
+                job.scope.expire()
+
+    async def close_all(self) -> None:
+        for id in list(self.open):
+            self.close(id)
+        await asyncio.gather(*self._lives)
+
+    async def _live(self, job: Job, body: bytes) -> None:
+        try:
+            parcel = msgspec.msgpack.decode(body, type=shipping.Parcel)
+        except msgspec.DecodeError as error:
+            self._report(job, f"the job is unreadable: {error}")
+            return
+        shared = self._shared.setdefault(parcel.taskset_hash, _Shared())
+        shared.jobs += 1
+        self._report(job, await self._start(job, parcel, shared))
+        await job.unused.wait()
+        async with shared.lock:  # A job that arrives meanwhile waits, and starts them anew.
+            if shared.jobs == 1:
+                toolbox, shared.toolbox = shared.toolbox, None
+                shared.plans.clear()
+                await self._stop(job, toolbox)
+        shared.jobs -= 1
+        if not shared.jobs:
+            del self._shared[parcel.taskset_hash]
+
+    def _report(self, job: Job, failure: str | None) -> None:
+        job.failure = failure and encodable(failure)
+        job.loaded.set()
+        if self.open.get(job.id) is job:
+            report = wire.JobFailed(job.id, job.failure) if job.failure else wire.JobReady(job.id)
+            self._services.core.report_job(report)
+
+    async def _start(self, job: Job, parcel: shipping.Parcel, shared: _Shared) -> str | None:
+        """None, or why the job cannot start."""
+        services, name = self._services, parcel.labels.taskset
+        timeouts = msgspec.json.decode(parcel.agent)["timeouts"]
+        seconds = timeouts.get("setup", DEFAULT_TIMEOUTS["setup"])
+        # Imports may rightly take far longer than an agent allows for setting things up.
+        seconds, setup_s = max(seconds, DEFAULT_TIMEOUTS["setup"]), seconds
+        toolbox = Toolbox()
+        async with shared.lock:
+            try:
+                with Scope(services.clock, seconds) as job.scope:
+                    invoke = partial(services.user.call, job.id, job.scope)
+                    job.agent = agent = await invoke(_exclusively, shipping.unpack_agent, parcel)
+                    if shared.toolbox is None or parcel.code not in shared.plans:
+                        taskset, shared.plans[parcel.code] = await invoke(_load, parcel)
+                        if shared.toolbox is None:
+                            job.scope.restart(seconds := setup_s)
+                            await toolbox.start(await invoke(taskset.toolsets), invoke)
+                            shared.toolbox = toolbox
+                job.plan, job.toolbox = shared.plans[parcel.code], shared.toolbox
+                job.labels, job.limits = parcel.labels, Limits(**agent.limits)
+                notify = partial(services.core.notify, job.id)
+                job.model = ModelClient(agent, job.limits, services.clock, services.origin, notify)
+            except Expired:
+                failure = f"it did not start in {seconds:g} s (timeout 'setup')"
+            except UsageError as error:
+                failure = str(error)
+            except BaseException as error:
+                failure = user_traceback(error)
+            else:
+                return None
+            if shared.toolbox is not toolbox:
+                await self._stop(job, toolbox)
+        return f"the taskset {name} cannot start: {failure}"
+
+    async def _stop(self, job: Job, toolbox: Toolbox | None) -> None:
+        if toolbox is not None:
+            await self._services.stop_toolbox(job.id, job.id, DEFAULT_TIMEOUTS["finalize"], toolbox)
+
+
+def _exclusively(load: Callable[[Any], T], parcel: shipping.Parcel) -> T:
+    with _importing:
+        return load(parcel)
+
+
+def _load(parcel: shipping.Parcel) -> tuple[Taskset[Task], TaskPlan]:
+    taskset, task_class = _exclusively(shipping.unpack_code, parcel)
+    forget_tools()
+    task_class.model_rebuild(raise_errors=False)
+    return taskset, TaskPlan(task_class)

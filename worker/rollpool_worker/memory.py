@@ -1,0 +1,56 @@
+"""Keeping a worker's memory level."""
+
+import asyncio
+import enum
+import gc
+
+import psutil
+
+from rollpool_protocol.heap import trim_heap
+
+_PRESSURE_SHARE = 0.8
+_TRIM_EVERY_S = 2.0
+# A full collection walks every live object, so a busy worker makes them rarely.
+_BUSY_TRIM_EVERY_S = 30.0
+_BUSY_ROLLOUTS = 32
+
+
+class Memory(enum.Enum):
+    FINE = enum.auto()
+    TIGHT = enum.auto()
+    OVER = enum.auto()
+
+
+class MemoryKeeper:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._process = psutil.Process()
+        self._loop = asyncio.get_running_loop()
+        self._trimmed_at = self._loop.time()
+        self._trimming: asyncio.Future[None] | None = None
+        self._trims_owed = 0
+        self._progress = 0
+        self._over_before_trim = False
+
+    def check(self, in_flight: int, progress: int) -> Memory:
+        """Trim if it is time to. `progress` is any count that moves when work is done."""
+        if progress != self._progress or in_flight:
+            # Two, since idle connections and threads go only some time after the work.
+            self._progress, self._trims_owed = progress, 2
+        share = self._process.memory_info().rss / self._limit_bytes
+        if self._trimming is None or self._trimming.done():
+            if share > 1 and self._over_before_trim:
+                return Memory.OVER
+            self._over_before_trim = False
+            calm = in_flight > _BUSY_ROLLOUTS and share < _PRESSURE_SHARE
+            interval = _BUSY_TRIM_EVERY_S if calm else _TRIM_EVERY_S
+            if share > 1 or (self._trims_owed and self._loop.time() - self._trimmed_at > interval):
+                self._over_before_trim = share > 1
+                self._trim()
+        return Memory.FINE if share < _PRESSURE_SHARE else Memory.TIGHT
+
+    def _trim(self) -> None:
+        self._trims_owed = max(0, self._trims_owed - 1)
+        self._trimmed_at = self._loop.time()
+        gc.collect()
+        self._trimming = self._loop.run_in_executor(None, trim_heap)

@@ -1,0 +1,286 @@
+"""POST over kept-alive HTTP/1.1 connections, parsed by llhttp.
+
+A general client spends more on one call than the pool spends on a whole rollout, so model calls
+use this: no redirects, cookies or compression, and a request head that is built once.
+"""
+
+import asyncio
+import base64
+import socket
+import ssl
+from functools import cache
+from typing import NamedTuple, cast
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import httptools
+
+from rollpool_protocol.address import is_local
+
+CONNECT_S = 20.0
+IDLE_S = 2.0  # vLLM and SGLang close idle connections after 5 s, and losing that race costs a try.
+_MAX_HEAD_BYTES = 1 << 20
+# A host that vanishes in mid-reply is noticed after about a minute.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+class Response(NamedTuple):
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+class Unreachable(Exception):
+    """No connection could be made."""
+
+
+class Broken(Exception):
+    """The connection failed before a whole response had come."""
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Connection(asyncio.Protocol):
+    __slots__ = (
+        "_chunks",
+        "_headers",
+        "_in_body",
+        "_limit",
+        "_parser",
+        "_waiter",
+        "idle_since",
+        "received",
+        "reusable",
+        "transport",
+    )
+
+    def __init__(self) -> None:
+        self._waiter: asyncio.Future[Response] | None = None
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self.reusable = True
+        self.received = 0
+        self.idle_since = 0.0
+
+    def send(self, request: bytes, limit: int, waiter: asyncio.Future[Response]) -> None:
+        self._waiter, self._limit = waiter, limit
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self._in_body = self.reusable = False
+        self.received = 0
+        self.transport.write(request)
+
+    def close(self) -> None:
+        self.reusable = False
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.received += len(data)
+        if self._waiter is None or self._parser is None:
+            self.close()
+        elif self.received > self._limit + _MAX_HEAD_BYTES:
+            self._fail(TooLarge())
+        else:
+            try:
+                self._parser.feed_data(data)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+                self._fail(Broken(f"its answer is not HTTP: {data[:80]!r}"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._waiter is not None and self._in_body and exc is None:
+            framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+            if not framed:  # Such a body ends with the connection.
+                self.on_message_complete()
+        self._fail(Broken(str(exc or "it closed the connection")))
+        self._parser = None  # It refers back to this object.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self._in_body = True
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        waiter, parser = self._waiter, self._parser
+        if waiter is None or parser is None:
+            self.reusable = False
+        elif (status := parser.get_status_code()) >= 200:
+            body, self._chunks, self._waiter = b"".join(self._chunks), [], None
+            self.reusable = parser.should_keep_alive()
+            if waiter.done():
+                return
+            if len(body) > self._limit:
+                waiter.set_exception(TooLarge())
+            else:
+                waiter.set_result(Response(status, self._headers, body))
+
+    def _fail(self, error: Exception) -> None:
+        waiter, self._waiter = self._waiter, None
+        self.close()
+        if waiter is not None and not waiter.done():
+            waiter.set_exception(error)
+
+
+class Origin:
+    """The connections to one server, shared by all of a worker's jobs."""
+
+    def __init__(self, scheme: str, netloc: str) -> None:
+        self._url = urlsplit(f"{scheme}://{netloc}")
+        self._proxy = _proxy_for(self._url)
+        self._loop = asyncio.get_running_loop()
+        self._idle: list[_Connection] = []
+
+    def head(self, target: str, headers: dict[str, str]) -> bytes:
+        """The start of every request to a path. `post` adds the length."""
+        url, proxy = self._url, self._proxy
+        fields = {"Host": url.netloc}
+        if proxy is not None and url.scheme == "http":
+            target = f"http://{url.netloc}{target}"
+            fields |= _proxy_headers(proxy)
+        overridden = {name.lower() for name in headers}
+        fields = {name: text for name, text in fields.items() if name.lower() not in overridden}
+        return _head(f"POST {target}", fields | headers)
+
+    async def post(self, head: bytes, body: bytes, limit: int) -> Response:
+        """Cancelling closes the connection, which is what tells a server to stop generating."""
+        request = b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body)
+        connection = self._take_idle()
+        while True:
+            reused = connection is not None
+            connection = connection or await self._connect()
+            waiter: asyncio.Future[Response] = self._loop.create_future()
+            try:
+                connection.send(request, limit, waiter)
+                return await waiter
+            except Broken:
+                if connection.received or not reused:
+                    raise
+            finally:
+                if connection.reusable:
+                    connection.idle_since = self._loop.time()
+                    self._idle.append(connection)
+                else:
+                    connection.close()
+            connection = None  # The server closed it just as it was taken.
+
+    def close_idle(self) -> None:
+        limit = self._loop.time() - IDLE_S
+        stale = next((n for n, c in enumerate(self._idle) if c.idle_since > limit), len(self._idle))
+        for connection in self._idle[:stale]:
+            connection.close()
+        del self._idle[:stale]
+
+    def _take_idle(self) -> _Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.reusable and not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def _connect(self) -> _Connection:
+        url, loop = self._url, self._loop
+        tls = _tls() if url.scheme == "https" else None
+        try:
+            async with asyncio.timeout(CONNECT_S):
+                if self._proxy is None:
+                    connection = await self._dial(url)
+                else:
+                    connection = await self._dial(self._proxy)
+                    if tls is not None:
+                        transport = await _tunnel(connection, url, self._proxy)
+                        secured = await loop.start_tls(
+                            transport, connection, tls, server_hostname=url.hostname
+                        )
+                        connection.connection_made(cast(asyncio.Transport, secured))
+        except TimeoutError:
+            raise Unreachable(f"no connection within {CONNECT_S:g} s") from None
+        except (OSError, UnicodeError) as error:
+            raise Unreachable(str(error) or type(error).__name__) from None
+        return connection
+
+    async def _dial(self, url: SplitResult) -> _Connection:
+        tls = _tls() if url.scheme == "https" else None
+        transport, connection = await self._loop.create_connection(
+            _Connection, url.hostname or "", _port(url), ssl=tls
+        )
+        sock = transport.get_extra_info("socket")
+        if sock is not None and not _is_loopback(url):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                if hasattr(socket, name):
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return connection
+
+
+class _TunnelOpening(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.status_line: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._head = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._head += data
+        if b"\r\n\r\n" in self._head or len(self._head) > _MAX_HEAD_BYTES:
+            self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.status_line.done():
+            self.status_line.set_result(self._head.partition(b"\r\n")[0])
+
+
+async def _tunnel(
+    connection: _Connection, url: SplitResult, proxy: SplitResult
+) -> asyncio.Transport:
+    transport, opening = connection.transport, _TunnelOpening()
+    target = url.netloc if url.port else f"{url.netloc}:{_port(url)}"
+    transport.set_protocol(opening)
+    transport.write(_head(f"CONNECT {target}", {"Host": target} | _proxy_headers(proxy)) + b"\r\n")
+    try:
+        status_line = await opening.status_line
+        if status_line.split()[1:2] != [b"200"]:
+            raise ConnectionError(f"the proxy answered {status_line[:80]!r}")
+    except BaseException:
+        transport.abort()
+        raise
+    return transport
+
+
+def _head(request: str, fields: dict[str, str]) -> bytes:
+    lines = [f"{request} HTTP/1.1", *(f"{name}: {text}" for name, text in fields.items()), ""]
+    return "\r\n".join(lines).encode()
+
+
+def _port(url: SplitResult) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _is_loopback(url: SplitResult) -> bool:
+    return url.hostname == "localhost" or is_local(f"tcp://{url.hostname}:0")
+
+
+def _proxy_for(url: SplitResult) -> SplitResult | None:
+    if _is_loopback(url):
+        return None
+    import urllib.request
+
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if not proxy or urllib.request.proxy_bypass(url.netloc):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
+    if proxy.username is None:
+        return {}
+    login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}".encode()
+    return {"Proxy-Authorization": f"Basic {base64.b64encode(login).decode()}"}
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,83 @@
+"""Understanding a model server's error replies."""
+
+import contextlib
+import email.utils
+import enum
+import re
+import time
+from collections.abc import Container
+
+from rollpool_episode import jsontext
+from rollpool_worker.models.http import Response
+
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|maximum context length|maximum model length|context (window|size)"
+    r"|prompt is too long|cannot be greater than max_model_len",
+    re.IGNORECASE,
+)
+_WINDOW = re.compile(r"maximum context length (?:is|of) (\d{1,9})")
+_PROMPT = re.compile(r"(\d{1,9}) (?:in the messages|tokens from the input|input tokens)")
+_UNSUPPORTED = re.compile(r"unsupported|not supported|does not support", re.IGNORECASE)
+_QUOTED = re.compile(r"""['"`](\w+)['"`]""")
+_QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing_hard")
+_KEY = re.compile(r"api.?key|authenticat|unauthori[sz]ed|credential", re.IGNORECASE)
+_READ_BYTES = 20_000
+
+
+class Cause(enum.Enum):
+    PASSING = enum.auto()
+    KEY = enum.auto()
+    QUOTA = enum.auto()
+    OVERFLOW = enum.auto()
+    REQUEST = enum.auto()
+
+
+class Refusal:
+    def __init__(self, response: Response) -> None:
+        self.status, self._headers = response.status, response.headers
+        self._text = self.words = response.body[:_READ_BYTES].decode(errors="replace").strip()
+        self._parameter: object = None
+        with contextlib.suppress(ValueError):
+            body, _ = jsontext.decode_loosely(response.body[:_READ_BYTES])
+            error = body.get("error", body) if isinstance(body, dict) else None
+            if isinstance(error, dict) and isinstance(error.get("message"), str):
+                self.words, self._parameter = error["message"], error.get("param")
+        if location := response.headers.get(b"location"):
+            self.words = f"moved to {location.decode(errors='replace')}"
+
+    @property
+    def cause(self) -> Cause:
+        status = self.status
+        if status == 402 or (status in (400, 403, 429) and _QUOTA.search(self._text)):
+            return Cause.QUOTA
+        if status == 401 or (status == 403 and _KEY.search(self._text)):
+            return Cause.KEY
+        if status in (400, 413, 422) and _OVERFLOW.search(self._text):
+            return Cause.OVERFLOW
+        passing = status in (408, 409, 429) or status >= 500
+        if passing and self._headers.get(b"x-should-retry") != b"false":
+            return Cause.PASSING
+        return Cause.REQUEST
+
+    def room_for_reply(self) -> int:
+        """After an overflow: the tokens left in the window, if the server has said."""
+        window, prompt = _WINDOW.search(self.words), _PROMPT.search(self.words)
+        # SGLang wants the total to stay under the window.
+        return int(window[1]) - int(prompt[1]) - 1 if window and prompt else 0
+
+    def unsupported(self, sent: Container[str]) -> str | None:
+        """The parameter that this model does not take, if that is the complaint."""
+        if self.status not in (400, 422) or not _UNSUPPORTED.search(self._text):
+            return None
+        names = [self._parameter, *_QUOTED.findall(self.words)]
+        return next((name for name in names if isinstance(name, str) and name in sent), None)
+
+    def retry_after_s(self) -> float:
+        text = self._headers.get(b"retry-after", b"").decode(errors="replace")
+        with contextlib.suppress(KeyError, ValueError):
+            return float(self._headers[b"retry-after-ms"]) / 1000
+        with contextlib.suppress(ValueError):
+            return float(text)
+        with contextlib.suppress(ValueError, OverflowError):
+            return email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+        return 0.0

@@ -1,0 +1,102 @@
+"""Reading a chat completion, whatever state it arrives in."""
+
+from typing import Any
+
+import msgspec
+
+from rollpool_episode import jsontext
+from rollpool_episode.history import Message
+from rollpool_episode.settings import Limits, too_deep
+
+_MAX_TOKENS = 1 << 40
+
+
+class BadReply(Exception):
+    """A 200 that holds no usable reply."""
+
+
+class Reply(msgspec.Struct, gc=False):
+    message: Message
+    body: bytes  # The message, encoded.
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    notes: tuple[str, ...]
+    tries: int = 1
+
+
+def read_reply(data: bytes, limits: Limits) -> Reply:
+    try:
+        completion, repaired = jsontext.decode_loosely(data)
+    except ValueError:
+        raise BadReply("the reply is not JSON") from None
+    try:
+        choice = completion["choices"][0]
+        message, finish_reason = choice["message"], choice.get("finish_reason") or "stop"
+    except (TypeError, LookupError, AttributeError):
+        raise BadReply("the reply holds no choice with a message") from None
+    if not isinstance(message, dict) or not isinstance(finish_reason, str):
+        raise BadReply("the reply's choice is malformed")
+    if finish_reason in ("abort", "error", "server_interrupted"):
+        raise BadReply(f"the server broke off the reply (finish reason {finish_reason!r})")
+    deep = limits.nesting
+    if jsontext.may_nest_beyond(data, deep) and jsontext.nested_beyond(message, deep):
+        raise BadReply(too_deep("the reply", limits))
+    if not isinstance(message.get("content"), str | list | None):
+        raise BadReply("the reply's content is neither text nor a list of parts")
+    message["role"] = "assistant"
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list):
+            raise BadReply("the reply's tool calls are not a list")
+        message["tool_calls"] = _tool_calls(calls)
+    message = canonical(message)
+    usage = completion.get("usage")
+    return Reply(
+        message,
+        jsontext.encode(message),
+        finish_reason,
+        _count(usage, "prompt_tokens"),
+        _count(usage, "completion_tokens"),
+        ("the reply was not strict JSON; bad characters were replaced",) if repaired else (),
+    )
+
+
+def canonical(message: Message) -> Message:
+    """Without the empty fields that servers and SDKs add, so that an echo equals its original."""
+    tidy = {"role": message["role"], "content": message.get("content")}
+    for name in sorted(message):
+        if name not in tidy and (value := message[name]) not in (None, [], ""):
+            tidy[name] = value
+    if isinstance(calls := tidy.get("tool_calls"), list):
+        tidy["tool_calls"] = [_without_nulls(call) for call in calls]
+    return tidy
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(value[name]) for name in sorted(value) if value[name] is not None}
+
+
+def _tool_calls(calls: list[Any]) -> list[dict[str, Any]]:
+    """Each with a name, arguments as text, and an id of its own for its result to answer."""
+    ids: set[str] = set()
+    for position, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadReply("a tool call in the reply names no function")
+        if not isinstance(arguments := function.get("arguments"), str):
+            function["arguments"] = "" if arguments is None else jsontext.encode(arguments).decode()
+        if not isinstance(id := call.get("id"), str) or not id:
+            id = f"call_{position}"
+        while id in ids:
+            id = f"{id}_{position}"
+        ids.add(id)
+        call["id"], call["type"] = id, "function"
+        call.pop("index", None)
+    return calls
+
+
+def _count(usage: object, name: str) -> int:
+    count = usage.get(name) if isinstance(usage, dict) else None
+    return count if type(count) is int and 0 <= count < _MAX_TOKENS else 0

@@ -1,0 +1,1 @@
+"""One machine: its supervisor, and the template that workers are forked from."""

@@ -1,0 +1,1 @@
+"""Playing one rollout: its stages, model calls, tools and record."""

@@ -1,0 +1,71 @@
+"""The `tools` harness: call the model, run its tool calls, and repeat until it makes none."""
+
+import asyncio
+from typing import Any
+
+from rollpool_episode import jsontext
+from rollpool_episode.task import opening_messages
+from rollpool_protocol.events import ROOT
+from rollpool_worker.faults import Fault
+from rollpool_worker.rollout.pipeline import call_model
+from rollpool_worker.rollout.play import Play
+from rollpool_worker.rollout.tools import run_tool
+
+
+async def play_with_tools(play: Play) -> None:
+    recorder, history = play.recorder, play.recorder.history
+    node = ROOT
+    for message in opening_messages(play.task):
+        node = recorder.node(node, jsontext.encode(message))
+    while True:
+        try:
+            call, reply = await call_model(play, node, play.toolbox.options)
+        except Fault as fault:
+            if fault.failure.code != "request_refused":
+                raise
+            node, refused = _with_valid_arguments(play, node), node
+            if node == refused:
+                raise
+            continue
+        if not (requests := reply.get("tool_calls")):
+            return
+        if len(requests) == 1:
+            runs = [await run_tool(play, call, 0, requests[0])]
+        else:
+            runs = await _run_together(play, call, requests)
+        node = history.calls[call].reply
+        for run in runs:
+            node = recorder.node(node, history.tool_runs[run].body, run)
+
+
+async def _run_together(play: Play, call: int, requests: list[dict[str, Any]]) -> list[int]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            runs = [group.create_task(run_tool(play, call, *item)) for item in enumerate(requests)]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [run.result() for run in runs]
+
+
+def _with_valid_arguments(play: Play, tip: int) -> int:
+    """The conversation with broken tool arguments quoted, or the same node if none are broken.
+
+    Some servers parse the arguments of earlier calls, and would make the model's mistake a fault.
+    """
+    history, node = play.recorder.history, ROOT
+    for step in history.path(tip):
+        message, body = history.message(step), history.bodies[step]
+        for request in message.get("tool_calls") or ():
+            function = request.get("function", {})
+            if isinstance(text := function.get("arguments"), str) and not _is_object(text):
+                function["arguments"] = jsontext.encode({"invalid_json": text}).decode()
+                body = jsontext.encode(message)
+        node = play.recorder.node(node, body)
+    return node
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(jsontext.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -1,0 +1,93 @@
+"""Writing a rollout's log, and finding in it what earlier attempts already did."""
+
+from collections.abc import Callable
+
+from rollpool_episode.history import History
+from rollpool_episode.settings import Limits, over_limit
+from rollpool_protocol.events import (
+    Call,
+    Event,
+    Node,
+    Replayed,
+    ToolIntent,
+    ToolRun,
+    decode_log,
+)
+from rollpool_worker.faults import Fault
+
+_EVENT_BYTES = 64  # Allowed for each event, besides its message.
+
+
+class Recorder:
+    __slots__ = ("_emit", "_limits", "_nodes", "_runs", "_size", "_unplayed", "history", "owed")
+
+    def __init__(self, log: list[bytes], limits: Limits, emit: Callable[[Event], None]) -> None:
+        self.history = history = History(decode_log(log)) if log else History()
+        self._emit, self._limits = emit, limits
+        self._size = sum(map(len, log))
+        self._nodes: dict[tuple[int, bytes], int] = {}
+        self._runs: dict[tuple[int, int], int] = {}
+        self._unplayed: dict[tuple[int, int], list[int]] = {}
+        self.owed: set[tuple[int, int]] = set()
+        """Unrepeatable tool calls of earlier attempts, which this one has not come to yet."""
+        if log:
+            history.begin_attempt()
+            keys = zip(history.parents, history.bodies, strict=True)
+            self._nodes = {key: node for node, key in enumerate(keys)}
+            self._runs = {(run.call, run.position): n for n, run in enumerate(history.tool_runs)}
+            self.owed = {(intent.call, intent.position) for intent in history.intents}
+            for index, call in enumerate(history.calls):
+                request = history.parents[call.reply], call.options
+                self._unplayed.setdefault(request, []).append(index)
+
+    def node(self, parent: int, body: bytes, tool_run: int | None = None) -> int:
+        """The node for a message, which is logged only the first time it follows this parent."""
+        history = self.history
+        node = self._nodes.get((parent, body))
+        if node is None:
+            event = Node(parent, body if tool_run is None else tool_run)
+            self._add(event, len(body) if tool_run is None else 0)
+            node = self._nodes[parent, body] = len(history.parents) - 1
+        elif history.tip == parent:
+            history.tip = node
+        return node
+
+    def replay(self, prompt: int, options: int) -> int | None:
+        """The next recorded call with this very request, if there is one."""
+        if not (calls := self._unplayed.get((prompt, options))):
+            return None
+        self._add(Replayed(calls[0]))
+        return calls.pop(0)
+
+    def call(self, call: Call) -> int:
+        self._add(call)
+        return len(self.history.calls) - 1
+
+    def recorded_run(self, call: int, position: int) -> int | None:
+        return self._runs.get((call, position))
+
+    def intend(self, call: int, position: int) -> None:
+        self._add(ToolIntent(call, position))
+
+    def tool_run(self, run: ToolRun) -> int:
+        self._add(run, len(run.body))
+        index = self._runs[run.call, run.position] = len(self.history.tool_runs) - 1
+        return index
+
+    def require_nothing_owed(self) -> None:
+        """Call before going live: an episode cannot be replayed around a deed that was done."""
+        if self.owed:
+            raise Fault(
+                "tool",
+                "an earlier attempt ran an unrepeatable tool, and this one went another way "
+                "before that call",
+                "unrepeatable",
+            )
+
+    def _add(self, event: Event, size: int = 0) -> None:
+        size += self._size + _EVENT_BYTES
+        if size > self._limits.trace_bytes:
+            raise Fault("harness", over_limit("the trace", size, self._limits, "trace_bytes"))
+        self._size = size
+        self.history.apply(event)
+        self._emit(event)

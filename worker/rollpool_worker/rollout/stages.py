@@ -1,0 +1,207 @@
+"""One attempt, from its task to its outcome: setup, rollout, finalize, scoring, teardown."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from rollpool_episode.errors import user_traceback
+from rollpool_episode.settings import Timed
+from rollpool_episode.shipping import decode_task
+from rollpool_protocol import wire
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import ErrorKind, Failure, Interrupted, Outcome
+from rollpool_protocol.text import shorten
+from rollpool_worker.clock import Expired, Scope
+from rollpool_worker.core import Attempt
+from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.jobs import Job
+from rollpool_worker.rollout.custom import play_with
+from rollpool_worker.rollout.harness import play_with_tools
+from rollpool_worker.rollout.pipeline import check_stops
+from rollpool_worker.rollout.play import Play
+from rollpool_worker.rollout.scoring import score
+from rollpool_worker.services import Services
+from rollpool_worker.toolbox import Toolbox
+
+T = TypeVar("T")
+# Another attempt would meet the same end.
+_FINAL_CODES = {"key_refused", "quota_spent", "budget_spent", "context", "unrepeatable"}
+_RECHECK_S = 0.05
+
+
+class Rollout:
+    __slots__ = (
+        "_attempt",
+        "_job",
+        "_on_end",
+        "_play",
+        "_revoked",
+        "_scope",
+        "_services",
+        "_set_up",
+    )
+
+    def __init__(
+        self, services: Services, job: Job, attempt: Attempt, on_end: Callable[[int], None]
+    ) -> None:
+        self._services, self._job, self._attempt, self._on_end = services, job, attempt, on_end
+        self._play: Play | None = None
+        self._scope: Scope | None = None
+        self._revoked: Outcome | Interrupted | None = None
+        self._set_up = False
+        job.hold()
+
+    def cancel(self) -> None:
+        self._revoke(Outcome("cancelled", "cancelled"))
+
+    def hand_back(self, reason: str) -> None:
+        if self._play is not None and self._play.unrepeatable and self._is_held:
+            # Stopping between its intent and its result would cost the whole rollout.
+            asyncio.get_running_loop().call_later(_RECHECK_S, self.hand_back, reason)
+        else:
+            self._revoke(Interrupted(reason))
+
+    async def run(self, assign: wire.Assign) -> None:
+        job, ending = self._job, self._revoked
+        try:
+            if ending is None:
+                with Scope(self._services.clock, on_stuck=self._give_up) as self._scope:
+                    if not job.loaded.is_set():
+                        await job.loaded.wait()
+                    if job.failure is not None:
+                        ending = Interrupted("its worker could not start the taskset")
+                    else:
+                        self._play = Play(self._services, job, self._attempt, assign)
+                        ending = await self._play_through(self._play)
+        except Expired:
+            ending = self._revoked
+        except Fault as fault:
+            ending = self._failed(fault.failure)
+        except Exception as error:
+            ending = self._failed(Failure("crash", f"bug in rollpool: {user_traceback(error)}"))
+        self._scope = None
+        if self._set_up and self._play is not None:
+            await self._tear_down(self._play)
+        assert ending is not None
+        self._finish(ending)
+
+    @property
+    def _is_held(self) -> bool:
+        return self._attempt.lease in self._services.core.attempts
+
+    def _revoke(self, ending: Outcome | Interrupted) -> None:
+        if self._revoked is None:
+            self._revoked = ending
+            if self._play is not None:
+                self._play.end(Halt("cancelled"))
+            if self._scope is not None:
+                self._scope.expire()
+
+    async def _play_through(self, play: Play) -> Outcome:
+        await self._stage(play, "setup", "task", self._setup)
+        try:
+            await self._stage(play, "rollout", "harness", _rollout)
+        except Halt as halt:
+            play.stop_reason = halt.reason
+        play.end(Halt(play.stop_reason))
+        play.recorder.require_nothing_owed()
+        await self._stage(play, "finalize", "task", _finalize)
+        return await self._stage(play, "scoring", "scoring", score)
+
+    async def _stage(
+        self, play: Play, stage: Timed, kind: ErrorKind, work: Callable[[Play], Awaitable[T]]
+    ) -> T:
+        """Raises Fault, with `kind` for an exception that nothing nearer its cause has named."""
+        started, seconds = time.monotonic(), play.timeout(stage)
+        try:
+            if self._revoked is not None:  # User code has swallowed the cancellation.
+                raise asyncio.CancelledError
+            with Scope(self._services.clock, seconds, self._give_up) as play.scope:
+                return await work(play)
+        except Expired:
+            if stage == "rollout":
+                raise play.end(Halt("time_budget")) from None
+            seconds = play.timeout(stage)
+            raise Fault("timeout", f"{stage} took over {seconds:g} s (timeout {stage!r})") from None
+        except (Fault, Halt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if self._revoked is not None:
+                raise
+            text = str(error) if isinstance(error, UsageError) else user_traceback(error)
+            raise Fault(kind, text) from None
+        finally:
+            play.timing[stage] = round(time.monotonic() - started, 6)
+
+    async def _setup(self, play: Play) -> None:
+        plan, scope, lease = self._job.plan, play.scope, self._attempt.lease
+        user = self._services.user
+        play.begin(user.inline(lease, scope, decode_task, plan.cls, play.wire.row))
+        scope.restart(play.timeout("setup"))  # The task's own timeouts are known only now.
+        self._set_up = plan.has_toolsets or plan.teardown is not None
+        if plan.has_toolsets:
+            invoke = partial(user.call, lease, scope)
+            play.toolbox = Toolbox(self._job.toolbox)
+            await play.toolbox.start(await invoke(play.task.toolsets), invoke)
+        if plan.setup is not None:
+            await play.call(plan.setup, play.task, scope)
+
+    async def _tear_down(self, play: Play) -> None:
+        """Outside the rollout's scope, so that no cancellation cuts it short."""
+        job, seconds = self._job, play.timeout("finalize")
+        services = self._services
+        if (method := job.plan.teardown) is not None:
+            await services.tear_down(job.id, seconds, partial(play.call, method, play.task))
+        if play.toolbox is not job.toolbox:
+            await services.stop_toolbox(self._attempt.lease, job.id, seconds, play.toolbox)
+
+    def _failed(self, failure: Failure) -> Outcome | Interrupted:
+        if failure.code == "budget_spent":
+            return Outcome("cancelled", "budget_spent")
+        if self._play is not None and failure.code not in _FINAL_CODES and failure.kind != "crash":
+            earlier = self._play.recorder.history.interruptions
+            retries = self._job.agent.retries.get(failure.kind, 0)
+            if sum(event.kind == failure.kind for event in earlier) < retries:
+                reason = f"{failure.kind} error: {shorten(failure.message, 500)}"
+                return Interrupted(reason, failure.kind)
+        return Outcome("error", "context" if failure.code == "context" else "error", failure)
+
+    def _give_up(self) -> None:
+        """Its code goes on through every cancellation. Only a new process is rid of it."""
+        message = "its code went on running after it was cancelled"
+        self._finish(self._revoked or Outcome("error", "error", Failure("timeout", message)))
+        self._services.recycle(f"a rollout's {message.removeprefix('its ')}")
+
+    def _finish(self, ending: Outcome | Interrupted) -> None:
+        core, attempt = self._services.core, self._attempt
+        if attempt.phase is not wire.Phase.RUNNING:
+            return
+        if isinstance(ending, Outcome) and self._play is not None:
+            ending.timing, ending.tip = self._play.timing, self._play.recorder.history.tip
+        core.record(attempt, ending)
+        core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
+        self._play = None
+        self._job.let_go()
+        self._on_end(attempt.lease)
+
+
+async def _rollout(play: Play) -> None:
+    harness = play.job.agent.harness
+    try:
+        await (play_with_tools(play) if isinstance(harness, str) else play_with(harness, play))
+    except Exception as error:
+        # An SDK turns our answer into an exception of its own.
+        raise play.ending or play.last_refusal or error from error.__cause__
+    if ending := play.ending or play.last_refusal:
+        raise ending
+    await check_stops(play)
+    history = play.recorder.history
+    if history.played and history.calls[history.played[-1]].finish_reason == "length":
+        play.stop_reason = "length"
+
+
+async def _finalize(play: Play) -> None:
+    if (finalize := play.job.plan.finalize) is not None:
+        await play.call(finalize, play.task, play.scope)

@@ -1,0 +1,80 @@
+"""What a worker's jobs and rollouts share."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rollpool_episode.errors import user_traceback
+from rollpool_worker.board import Board
+from rollpool_worker.clock import Clock, Expired, Scope
+from rollpool_worker.core import WorkerCore
+from rollpool_worker.models.http import Origin
+from rollpool_worker.toolbox import Toolbox
+from rollpool_worker.usercode import UserCode
+
+if TYPE_CHECKING:
+    from rollpool_worker.interception import InterceptionServer
+
+
+class Services:
+    core: WorkerCore
+
+    def __init__(self, board: Board, recycle: Callable[[str], None]) -> None:
+        self.clock = Clock()
+        self.user = UserCode(board)
+        self.recycle = recycle
+        self.origins: dict[tuple[str, str], Origin] = {}
+        # Bound now, so that the port is ours. The server behind it loads when first needed.
+        self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self._interception: asyncio.Task[InterceptionServer] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def origin(self, scheme: str, netloc: str) -> Origin:
+        if (scheme, netloc) not in self.origins:
+            self.origins[scheme, netloc] = Origin(scheme, netloc)
+        return self.origins[scheme, netloc]
+
+    async def interception(self) -> InterceptionServer:
+        if self._interception is None:
+            self._interception = self.spawn(self._start_interception())
+        return await asyncio.shield(self._interception)
+
+    async def stop_toolbox(self, owner: int, job: int, seconds: float, toolbox: Toolbox) -> None:
+        for hook in toolbox.take_teardowns():
+            await self.tear_down(job, seconds, partial(self._call_hook, owner, hook))
+
+    async def tear_down(
+        self, job: int, seconds: float, hook: Callable[[Scope], Awaitable[object]]
+    ) -> None:
+        """Run one teardown. Its failure is reported, and changes no outcome."""
+        try:
+            with Scope(self.clock, seconds) as scope:
+                await hook(scope)
+        except Expired:
+            self.core.notify(job, f"a teardown took over {seconds:g} s (timeout 'finalize')")
+        except BaseException as error:
+            self.core.notify(job, f"a teardown failed: {user_traceback(error)}")
+
+    def _call_hook(self, owner: int, hook: Callable[[], object], scope: Scope) -> Awaitable[object]:
+        return self.user.call(owner, scope, hook)
+
+    async def _start_interception(self) -> InterceptionServer:
+        def load() -> type[InterceptionServer]:
+            from rollpool_worker.interception import InterceptionServer
+
+            return InterceptionServer
+
+        server = (await asyncio.to_thread(load))()
+        await server.start(self.listener)
+        return server

@@ -1,0 +1,145 @@
+"""Working out, once for each class, what its marked methods want to be given."""
+
+import inspect
+import re
+import typing
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from rollpool_episode.errors import describe
+from rollpool_episode.marks import Role, marked
+from rollpool_episode.task import Task
+from rollpool_episode.toolset import State, Toolset
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    name: str
+    function: Callable[..., Any]
+    wants: dict[str, type]  # By parameter: Trace, Task, or a subclass of State.
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    method: Method
+    arguments: type[pydantic.BaseModel]
+    parameters: dict[str, str]  # From a field of `arguments` to the parameter it fills.
+    schema: dict[str, Any]
+    repeatable: bool
+
+
+class TaskPlan:
+    def __init__(self, cls: type[Task]) -> None:
+        self.cls = cls
+        self.rewards, self.metrics, self.stops = (
+            _methods(cls, role) for role in ("reward", "metric", "stop")
+        )
+        self.setup, self.finalize, self.teardown = (
+            _method(name, getattr(cls, name)) if inspect.isfunction(getattr(cls, name, 0)) else None
+            for name in ("setup", "finalize", "teardown")
+        )
+        self.has_toolsets = cls.toolsets is not Task.toolsets
+
+
+_tools: weakref.WeakKeyDictionary[type, list[Tool]] = weakref.WeakKeyDictionary()
+
+
+def tools_of(cls: type[Toolset]) -> list[Tool]:
+    if cls not in _tools:
+        _tools[cls] = [_tool(name, fn, mark.repeatable) for name, fn, mark in marked(cls, "tool")]
+    return _tools[cls]
+
+
+def forget_tools() -> None:
+    """Call after loading code: a class sent by value keeps its identity when its methods change."""
+    _tools.clear()
+
+
+def _methods(cls: type, role: Role) -> list[Method]:
+    return [_method(name, function, mark.weight) for name, function, mark in marked(cls, role)]
+
+
+def _method(name: str, function: Callable[..., Any], weight: float = 1.0) -> Method:
+    wants, others = _split(function)
+    needed = [parameter for parameter in others if parameter.default is parameter.empty]
+    if len(needed) == 1 and Trace not in wants.values():
+        wants[needed.pop().name] = Trace  # Whatever it is called, and annotated or not.
+    if needed:
+        raise UsageError(
+            f"{function.__qualname__} has a parameter, {needed[-1].name!r}, that cannot be filled. "
+            "It may take the trace, and parameters annotated with a subclass of rp.State."
+        )
+    return Method(name, function, wants, weight)
+
+
+def _split(function: Callable[..., Any]) -> tuple[dict[str, type], list[inspect.Parameter]]:
+    """The parameters that the pool fills, by their annotations, and the rest."""
+    wants: dict[str, type] = {}
+    others = []
+    for parameter in list(inspect.signature(function).parameters.values())[1:]:
+        hint = parameter.annotation
+        if isinstance(hint, str):
+            try:
+                hint = eval(hint, inspect.unwrap(function).__globals__)
+            except NameError:
+                hint = parameter.annotation
+        is_class = isinstance(hint, type) and not typing.get_origin(hint)
+        if is_class and issubclass(hint, State | Task | Trace):
+            wants[parameter.name] = Task if issubclass(hint, Task) else hint
+        elif parameter.kind not in _VARIADIC:
+            others.append(parameter.replace(annotation=hint))
+    return wants, others
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _tool(name: str, function: Callable[..., Any], repeatable: bool) -> Tool:
+    wants, others = _split(function)
+    description, explained = _read_docstring(inspect.getdoc(function) or "")
+    # Fields go by aliases, since a parameter may have a name that a pydantic model cannot.
+    fields: dict[str, Any] = {}
+    for place, parameter in enumerate(others):
+        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+        about = {"description": explained[parameter.name]} if parameter.name in explained else {}
+        field = pydantic.Field(alias=parameter.name, **about)  # type: ignore[call-overload]
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"field_{place}"] = typing.Annotated[hint, field], default
+    try:
+        config = pydantic.ConfigDict(extra="forbid")
+        arguments = pydantic.create_model(name, __config__=config, **fields)
+        parameters = arguments.model_json_schema(schema_generator=_Untitled)
+    except (pydantic.PydanticUserError, NameError) as error:
+        first_line = describe(error).splitlines()[0]
+        raise UsageError(f"the tool {name!r} has no JSON schema: {first_line}") from None
+    del parameters["title"]
+    offer = {"name": name, "description": description, "parameters": parameters}
+    return Tool(
+        Method(name, function, wants),
+        arguments,
+        {field: parameter.name for field, parameter in zip(fields, others, strict=True)},
+        {"type": "function", "function": offer},
+        repeatable,
+    )
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    if not re.search(r"^\s*(Args:|Arguments:|Parameters|[:@]param )", text, re.MULTILINE):
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    explained = {item.arg_name: item.description for item in parsed.params if item.description}
+    return (parsed.description or "").strip(), explained

@@ -1,0 +1,73 @@
+"""The one door to users' code: every call is marked on the board, and a `def` gets a thread."""
+
+import inspect
+import threading
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from functools import partial
+from typing import Any, TypeVar
+
+from rollpool_worker.board import LOOP, Board
+from rollpool_worker.clock import Scope
+from rollpool_worker.threads import Threads
+
+T = TypeVar("T")
+
+
+class UserCode:
+    def __init__(self, board: Board) -> None:
+        self.threads = Threads(board)
+        self._owners, self._deadlines = board.owners, board.deadlines
+        board.threads[LOOP] = threading.get_native_id()
+
+    def call(
+        self,
+        owner: int,
+        scope: Scope,
+        function: Callable[..., Any],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> Awaitable[Any]:
+        """`scope` gives the deadline by which a stall in this call is judged."""
+        if inspect.iscoroutinefunction(function):
+            return self._marked(function(*args, **kwargs), owner, scope)
+        return self._in_thread(partial(function, *args, **kwargs), owner, scope)
+
+    def inline(self, owner: int, scope: Scope, function: Callable[..., T], /, *args: object) -> T:
+        """For validators, which are too quick to be worth a thread."""
+        self._deadlines[LOOP], outer, self._owners[LOOP] = scope.at, self._owners[LOOP], owner
+        try:
+            return function(*args)
+        finally:
+            self._owners[LOOP] = outer
+
+    async def _in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
+        result = await self.threads.run(call, owner, scope.at)
+        if inspect.iscoroutine(result):  # An `async def` behind a plain decorator.
+            return await self._marked(result, owner, scope)
+        return result
+
+    @types.coroutine
+    def _marked(
+        self, coroutine: Coroutine[Any, Any, Any], owner: int, scope: Scope
+    ) -> Generator[Any, Any, Any]:
+        """Await a coroutine, with the marker up for each step that it takes."""
+        owners, deadlines = self._owners, self._deadlines
+        step: Callable[[Any], Any] = coroutine.send
+        value: Any = None
+        while True:
+            deadlines[LOOP], outer, owners[LOOP] = scope.at, owners[LOOP], owner
+            try:
+                awaited = step(value)
+            except StopIteration as finished:
+                return finished.value
+            finally:
+                owners[LOOP], value = outer, None
+            try:
+                step, value = coroutine.send, (yield awaited)
+            except GeneratorExit:
+                coroutine.close()
+                raise
+            except BaseException as error:
+                step, value = coroutine.throw, error

@@ -1,0 +1,165 @@
+"""A worker process: it takes leases from the broker, plays them, and leaves when told to."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import socket
+import time
+
+from rollpool_protocol import log, wire
+from rollpool_protocol.events import Interrupted
+from rollpool_protocol.process import raise_file_limit
+from rollpool_protocol.sockets import DialSocket
+from rollpool_worker import board as boards
+from rollpool_worker.board import Board
+from rollpool_worker.clock import TICK_S
+from rollpool_worker.core import Attempt, WorkerCore
+from rollpool_worker.jobs import Jobs
+from rollpool_worker.memory import Memory, MemoryKeeper
+from rollpool_worker.node.settings import (
+    HAND_BACK_SIGNAL,
+    REFUSED_STATUS,
+    RETIRE_S,
+    RETIRE_SIGNAL,
+    WorkerSpec,
+)
+from rollpool_worker.rollout.stages import Rollout
+from rollpool_worker.services import Services
+
+_SPARE_FILES, _FILES_PER_ROLLOUT = 128, 4
+_TICKS_PER_CHORE = 3
+_GOODBYE_S = 2.0
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._loop = asyncio.get_running_loop()
+        self._board = Board(spec.board_path)
+        self._services = services = Services(self._board, self._recycle)
+        self._jobs = Jobs(services)
+        self._memory = MemoryKeeper(spec.memory_limit_bytes)
+        self._rollouts: dict[int, Rollout] = {}
+        self._started = 0
+        files = (raise_file_limit() - _SPARE_FILES) // _FILES_PER_ROLLOUT
+        self._capacity = max(1, min(spec.capacity, files))
+        self._hand_back_at = math.inf
+        self._drained = asyncio.Event()
+        self._dismissed = asyncio.Event()
+        self._status = 0
+        self._socket = DialSocket(spec.broker, spec.id)
+        hello = wire.WorkerHello(
+            node=spec.node,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            port=services.listener.getsockname()[1],
+            quarantine=spec.quarantine,
+            capacity=self._capacity,
+            leases=[],
+            jobs=[],
+        )
+        self._core = services.core = WorkerCore(self._socket.link, self, hello)
+
+    async def run(self) -> int:
+        """Serve until drained, and return the exit status."""
+        graces = {signal.SIGTERM: self._spec.grace_s, RETIRE_SIGNAL: RETIRE_S, HAND_BACK_SIGNAL: 0}
+        for number, grace_s in graces.items():
+            self._loop.add_signal_handler(number, self._drain, grace_s)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, graces)
+        self._board.vitals[boards.CAPACITY] = self._capacity
+        self._tick(time.monotonic(), 0)
+        await self._drained.wait()
+        self._core.leave()
+        await self._jobs.close_all()
+        if self._socket.down_since is None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._dismissed.wait(), _GOODBYE_S)
+        self._socket.close()
+        return self._status
+
+    # What the core asks of its host.
+
+    def load_job(self, job: wire.WireJob) -> None:
+        if not self._drained.is_set():
+            self._jobs.load(job)
+
+    def close_job(self, job: int) -> None:
+        self._jobs.close(job)
+
+    def start(self, attempt: Attempt, assign: wire.Assign) -> None:
+        job = self._jobs.open.get(assign.task.job)
+        if job is None or self._drained.is_set():
+            self._core.record(attempt, Interrupted("its worker was leaving"))
+            self._core.end(attempt, wire.Phase.RETURNED)
+            return
+        rollout = self._rollouts[assign.lease] = Rollout(self._services, job, attempt, self._ended)
+        self._started += 1
+        self._services.spawn(rollout.run(assign))
+
+    def revoke(self, lease: int, hand_back: bool) -> None:
+        if rollout := self._rollouts.get(lease):
+            if hand_back:
+                rollout.hand_back("it was set aside")
+            else:
+                rollout.cancel()
+
+    def dismissed(self, refusal: str | None) -> None:
+        self._dismissed.set()
+        if refusal is not None:
+            log.error(f"the broker refuses this worker: {refusal}", worker=self._spec.id)
+            self._status = REFUSED_STATUS
+            self._drain(0)
+
+    def _ended(self, lease: int) -> None:
+        del self._rollouts[lease]
+        if self._leaving and not self._rollouts:
+            self._drained.set()
+
+    @property
+    def _leaving(self) -> bool:
+        return self._hand_back_at < math.inf
+
+    def _recycle(self, reason: str) -> None:
+        if not self._leaving:
+            log.warning(f"replacing worker {os.getpid()}: {reason}", worker=self._spec.id)
+            self._drain(self._spec.grace_s)
+
+    def _drain(self, grace_s: float) -> None:
+        """Take no more work, and hand back what has not finished within the grace period."""
+        self._hand_back_at = min(self._hand_back_at, time.monotonic() + grace_s)
+        self._board.vitals[boards.LEAVING] = 1
+        self._core.grant(0)
+        if not self._rollouts:
+            self._drained.set()
+        elif not grace_s:
+            self._hand_back()
+
+    def _hand_back(self) -> None:
+        for rollout in list(self._rollouts.values()):
+            rollout.hand_back("its worker was leaving")
+
+    def _tick(self, last: float, count: int) -> None:
+        now, clock, vitals = time.monotonic(), self._services.clock, self._board.vitals
+        self._loop.call_later(TICK_S, self._tick, now, count + 1)
+        clock.advance(now - last)
+        vitals[boards.CLOCK], vitals[boards.BEAT] = clock.now, now
+        vitals[boards.LAG] = max(0.0, now - last - TICK_S)
+        vitals[boards.IN_FLIGHT] = len(self._rollouts)
+        if last < self._hand_back_at <= now or (self._hand_back_at <= now and not count % 10):
+            self._hand_back()
+        if not count % _TICKS_PER_CHORE:
+            self._do_chores()
+
+    def _do_chores(self) -> None:
+        for origin in self._services.origins.values():
+            origin.close_idle()
+        if self._services.user.threads.sweep():
+            self._recycle("threads of cancelled or overdue code are still running")
+        memory = self._memory.check(len(self._rollouts), self._started)
+        # A worker that is over the limit before its first rollout would be no better replaced.
+        if memory is Memory.OVER and self._started:
+            self._recycle(f"it is over its memory limit of {self._spec.memory_limit_bytes:,} bytes")
+        if not self._leaving:
+            self._core.grant(0 if memory is not Memory.FINE and self._rollouts else self._capacity)
