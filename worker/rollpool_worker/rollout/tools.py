@@ -1,10 +1,11 @@
 """Running one tool call. Whatever the model did wrong, it is told, and plays on."""
 
 import asyncio
+import json
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_jsonable_python
 
 from rollpool_episode import jsontext
 from rollpool_episode.errors import InfrastructureError, complaints, describe, user_traceback
@@ -111,7 +112,11 @@ def _as_text(result: object) -> str:
         return result
     if isinstance(result, bytes | bytearray):
         return result.decode(errors="replace")
-    return "" if result is None else to_json(result, fallback=_plain).decode()
+    if result is None:
+        return ""
+    # The standard encoder lets half a surrogate pair through, for `_cut` to replace.
+    plain = to_jsonable_python(result, fallback=_plain)
+    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
 
 
 def _plain(value: Any) -> object:
