@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rollpool_episode.errors import InfrastructureError
     from rollpool_episode.harness import Harness, HarnessContext
     from rollpool_episode.marks import metric, reward, stop, tool
+    from rollpool_episode.runtime import Runtime, Sandbox
     from rollpool_episode.task import Task, Taskset
     from rollpool_episode.toolset import State, Toolset
     from rollpool_episode.trace import Trace
@@ -30,6 +31,8 @@ __all__ = [
     "InfrastructureError",
     "Pool",
     "PoolError",
+    "Runtime",
+    "Sandbox",
     "State",
     "Task",
     "Taskset",
@@ -50,6 +53,7 @@ _HOMES = {
     "rollpool_episode.errors": ["InfrastructureError"],
     "rollpool_episode.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],
+    "rollpool_episode.runtime": ["Runtime", "Sandbox"],
     "rollpool_episode.task": ["Task", "Taskset"],
     "rollpool_episode.toolset": ["State", "Toolset"],
     "rollpool_episode.trace": ["Trace"],

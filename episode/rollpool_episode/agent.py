@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from rollpool_episode.harness import Harness
+from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_episode.settings import Count, Limits, Seconds, Timed
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -38,13 +39,22 @@ class Agent(BaseModel):
 
     model: Annotated[str, Field(min_length=1)]
     base_url: str | list[str] = Field(default="", validate_default=True)
+    api: Literal["chat", "responses", "anthropic"] = "chat"
     api_key_env: str | None = None
     headers: dict[str, str] = Field(default={}, repr=False)
     session_header: str | None = "X-Session-ID"
     sampling: dict[str, Any] = {}
     max_tokens: Count | None = None
     max_turns: Count | None = None
-    harness: Literal["tools"] | Harness = "tools"
+    max_input_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    max_total_tokens: Count | None = None
+    harness: Literal["tools", "bash"] | Harness = "tools"
+    skills: list[str] = []
+    runtime: Literal["subprocess", "bubblewrap", "docker", "apptainer"] | Runtime = "subprocess"
+    sandbox: Sandbox | None = None
+    replay: Literal["tolerant", "strict"] = "tolerant"
+    train_helpers: bool = False
     timeouts: dict[Timed, Seconds] = {}
     retries: dict[Retryable, Annotated[int, Field(ge=0)]] = {}
     limits: dict[str, int] = {}

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import to_jsonable_python
 
 from rollpool_episode.marks import pin_annotations
+from rollpool_episode.runtime import Sandbox
 from rollpool_episode.settings import Seconds, Timed
 from rollpool_episode.toolset import Toolset
 
@@ -33,6 +34,7 @@ class Task(BaseModel):
     system_prompt: str | None = None
     id: str | int | None = None
     timeouts: dict[Timed, Seconds] | None = None
+    sandbox: Sandbox | None = None
 
     @field_validator("prompt")
     @classmethod

@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from rollpool_episode.errors import describe
 from rollpool_episode.marks import Role, marked
+from rollpool_episode.runtime import Runtime
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
 from rollpool_episode.trace import Trace
@@ -25,7 +26,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class Method:
     name: str
     function: Callable[..., Any]
-    wants: dict[str, type]  # By parameter: Trace, Task, or a subclass of State.
+    wants: dict[str, type]  # By parameter: Trace, Task, Runtime, or a subclass of State.
     weight: float = 1.0
 
 
@@ -94,7 +95,7 @@ def _split(function: Callable[..., Any]) -> tuple[dict[str, type], list[inspect.
             except NameError:
                 hint = parameter.annotation
         is_class = isinstance(hint, type) and not typing.get_origin(hint)
-        if is_class and issubclass(hint, State | Task | Trace):
+        if is_class and issubclass(hint, State | Task | Trace | Runtime):
             wants[parameter.name] = Task if issubclass(hint, Task) else hint
         elif parameter.kind not in _VARIADIC:
             others.append(parameter.replace(annotation=hint))
