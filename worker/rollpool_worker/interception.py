@@ -43,7 +43,8 @@ class InterceptionServer:
         self._seats: dict[str, _Seat] = {}
 
     async def start(self, listener: socket.socket) -> None:
-        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        self.port: int = listener.getsockname()[1]
+        self.base_url = f"http://127.0.0.1:{self.port}/v1"
         self.client = await asyncio.to_thread(_sdk_client, self.base_url)
         server = web.Server(
             self._handle,
@@ -67,15 +68,21 @@ class InterceptionServer:
                 call.cancel()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        seat = self._seats.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        seat = self._seats.get(bearer) or self._seats.get(request.headers.get("x-api-key", ""))
         if seat is None:
             return _error(401, "this key opens no running rollout", "invalid_api_key")
-        if (request.method, request.path) != ("POST", "/v1/chat/completions"):
+        is_mcp = request.path == "/mcp"
+        if not is_mcp and (request.method, request.path) != ("POST", "/v1/chat/completions"):
             return _error(404, f"{request.method} {request.path} is not served here", "not_found")
         task, play = asyncio.current_task(), seat.play
         assert task is not None
         seat.calls.add(task)
         try:
+            if is_mcp:
+                from rollpool_worker.mcp.server import handle
+
+                return await handle(play, request)
             return await _complete(play, await _read(request, play))
         except _BadRequest as error:
             return _error(400, str(error), "invalid_request")
