@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rollpool.client.pool import AsyncPool
     from rollpool.client.sync import Pool
     from rollpool_episode.agent import Agent
+    from rollpool_episode.command import Command
     from rollpool_episode.errors import InfrastructureError
     from rollpool_episode.harness import Harness, HarnessContext
     from rollpool_episode.marks import metric, reward, stop, tool
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AsyncPool",
+    "Command",
     "Elastic",
     "Harness",
     "HarnessContext",
@@ -50,6 +52,7 @@ _HOMES = {
     "rollpool.client.pool": ["AsyncPool"],
     "rollpool.client.sync": ["Pool"],
     "rollpool_episode.agent": ["Agent"],
+    "rollpool_episode.command": ["Command"],
     "rollpool_episode.errors": ["InfrastructureError"],
     "rollpool_episode.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],

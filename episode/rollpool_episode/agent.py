@@ -3,14 +3,18 @@
 import json
 import os
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from rollpool_episode.folders import skill_folders
 from rollpool_episode.harness import Harness
 from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_episode.settings import Count, Limits, Seconds, Timed
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.text import encodable
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -23,6 +27,7 @@ _NOT_SAMPLING = {
     "n": "ask for more rollouts instead",
 }
 
+T = TypeVar("T")
 Retryable = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout"]
 
 
@@ -106,14 +111,53 @@ class Agent(BaseModel):
         Limits(**value)
         return value
 
+    @field_validator("harness", "runtime", mode="wrap")
+    @classmethod
+    def _check_choice(cls, value: object, check: Callable[[object], T], info: ValidationInfo) -> T:
+        try:
+            return check(value)
+        except ValueError:
+            names, base = get_args(cls.model_fields[str(info.field_name)].annotation)
+            shown = repr(value) if isinstance(value, str | type) else type(value).__name__
+            raise ValueError(
+                f"give {', '.join(map(repr, get_args(names)))} or an instance of an "
+                f"rp.{base.__name__}, not {shown}"
+            ) from None
+
+    @field_validator("skills", mode="before")
+    @classmethod
+    def _name_skills(cls, value: object) -> object:
+        if not isinstance(value, list | tuple):
+            return value
+        return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in value]
+
+    @model_validator(mode="after")
+    def _check_skills(self) -> Self:
+        harness = self.harness
+        able = harness == "bash" if isinstance(harness, str) else harness.uses_skills
+        if self.skills and not able:
+            raise ValueError(
+                f"the harness {_name(harness)!r} cannot use skills. Choose 'bash', a command, or "
+                "a harness with uses_skills = True"
+            )
+        try:
+            skill_folders(self.skills)
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+        return self
+
 
 def public_fields(agent: Agent) -> dict[str, Any]:
     """The agent as a trace shows it. Header values may be secret, so they are left out."""
-    fields = agent.model_dump(exclude={"harness"})
+    fields = agent.model_dump(exclude={"harness", "runtime"})
     fields["headers"] = dict.fromkeys(agent.headers, "...")
-    harness = agent.harness
-    fields["harness"] = harness if isinstance(harness, str) else type(harness).__name__
-    return fields
+    return fields | {"harness": _name(agent.harness), "runtime": _name(agent.runtime)}
+
+
+def _name(part: str | Harness | Runtime) -> str:
+    if isinstance(part, Harness):
+        return encodable(part.describe())
+    return part if isinstance(part, str) else type(part).__name__
 
 
 def _checked_url(url: str) -> str:

@@ -15,6 +15,8 @@ from pydantic_core import PydanticSerializationError, from_json
 from rollpool_episode import jsontext, sources
 from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.errors import complaints, describe
+from rollpool_episode.folders import Skill, read_skills
+from rollpool_episode.runtime import Sandbox
 from rollpool_episode.settings import Limits, over_limit, too_deep
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
@@ -32,6 +34,8 @@ class Parcel(msgspec.Struct, frozen=True):
     harness: bytes | None
     modules: dict[str, sources.Source]
     roots: list[str]
+    runtime: bytes | None = None
+    skills: list[Skill] = []
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -78,19 +82,23 @@ def pack(taskset: Taskset[Task], task_class: type[Task], agent: Agent) -> Parcel
     digest = hashlib.sha256(pickler.add((type(taskset), settings), f"the taskset {name}"))
     digest.update(msgspec.msgpack.encode(sources.collect(pickler.modules, roots)))
     code = pickler.add(task_class, f"the task class {task_class.__name__}")
-    harness, modules = None, pickler.modules
-    if not isinstance(agent.harness, str):
-        pickler = _Pickler()
-        harness = pickler.add(agent.harness, "the harness")
+    pickled, modules = {}, pickler.modules
+    for field in ("harness", "runtime"):
+        if not isinstance(part := getattr(agent, field), str):
+            pickler = _Pickler()
+            pickled[field] = pickler.add(part, f"the {field}")
+            modules |= pickler.modules
     return Parcel(
         labels=Labels(name, jsontext.encode(public_fields(agent))),
         python=_python(),
         taskset_hash=digest.hexdigest(),
         code=code,
-        agent=jsontext.encode(agent.model_dump(exclude={"harness"})),
-        harness=harness,
-        modules=sources.collect(modules | pickler.modules, roots),
+        agent=jsontext.encode(agent.model_dump(exclude=set(pickled))),
+        harness=pickled.get("harness"),
+        modules=sources.collect(modules, roots),
         roots=roots,
+        runtime=pickled.get("runtime"),
+        skills=read_skills(agent.skills),
     )
 
 
@@ -104,9 +112,12 @@ def unpack_code(parcel: Parcel) -> tuple[Taskset[Task], type[Task]]:
 
 def unpack_agent(parcel: Parcel) -> Agent:
     fields = jsontext.decode(parcel.agent)
-    if parcel.harness is not None:
-        _prepare(parcel)
-        fields["harness"] = pickle.loads(parcel.harness)
+    for field, data in (("harness", parcel.harness), ("runtime", parcel.runtime)):
+        if data is not None:
+            _prepare(parcel)
+            fields[field] = pickle.loads(data)
+    if fields.get("sandbox") is not None:
+        fields["sandbox"] = Sandbox(**fields["sandbox"])
     return Agent.model_construct(**fields)
 
 

@@ -1,0 +1,89 @@
+"""Any program as a harness."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from rollpool_episode.folders import own_name, read_files
+from rollpool_episode.harness import Harness, HarnessContext
+from rollpool_episode.staging import put_files
+from rollpool_protocol.errors import UsageError
+
+Word = str | os.PathLike[str]
+
+
+class Command(Harness):
+    """An agent program, run in the rollout's runtime and never through a shell.
+
+    Args:
+        command: A list of arguments, or a line that is split as a shell would split it.
+            An argument `{prompt}` stands for the prompt's text.
+        env: More variables for the program.
+        files: Local files and folders that travel to the runtime. An argument that names one of
+            them, or a path inside one, is pointed at the copy.
+        acp: The program speaks the Agent Client Protocol on its standard input and output.
+        uses_tools: False for a program that has no MCP.
+        uses_skills: False for a program that cannot read files.
+    """
+
+    def __init__(
+        self,
+        command: str | Sequence[Word],
+        *,
+        env: Mapping[str, str] | None = None,
+        files: Iterable[Word] = (),
+        acp: bool = False,
+        uses_tools: bool = True,
+        uses_skills: bool = True,
+    ) -> None:
+        if isinstance(files, str | os.PathLike):
+            files = [files]
+        self.command, self.env, self.acp = split(command), _checked_env(env or {}), acp
+        self.uses_tools, self.uses_skills = uses_tools, uses_skills
+        self._sent = {os.path.normpath(path): own_name(os.fspath(path)) for path in files}
+        self._files = read_files(self._sent)
+
+    async def run(self, context: HarnessContext) -> None:
+        command = self.command
+        if self._files:
+            folder = await put_files(await context.open_runtime(), "files", self._files)
+            command = [self._in_runtime(word, folder) for word in command]
+        await context.run_program(command, env=self.env, acp=self.acp)
+
+    def describe(self) -> str:
+        notes = ["ACP"] if self.acp else []
+        if self.env or self._files:  # Values may be secret, so only a digest is shown.
+            content = msgspec.msgpack.encode((sorted(self.env.items()), self._files))
+            notes.append(f"env and files {hashlib.sha256(content).hexdigest()[:8]}")
+        return shlex.join(self.command) + (f" ({', '.join(notes)})" if notes else "")
+
+    def _in_runtime(self, word: str, folder: str) -> str:
+        path = os.path.normpath(word) if word else word
+        for sent, name in self._sent.items():
+            if f"{path}/".startswith(f"{sent}/"):
+                return f"{folder}/{name}{path.removeprefix(sent)}"
+        return word
+
+
+def split(command: str | Sequence[Word]) -> list[str]:
+    try:
+        words = shlex.split(command) if isinstance(command, str) else [*map(os.fspath, command)]
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"the command cannot be split into arguments: {error}.") from None
+    if not (words and words[0]):
+        raise UsageError("the command is empty. Name a program.")
+    if not all(isinstance(word, str) and "\0" not in word for word in words):
+        raise UsageError("a command's arguments must be text, with no NUL character.")
+    return words
+
+
+def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not (isinstance(name, str) and name) or "=" in name or "\0" in name:
+            raise UsageError("a name in env is empty, is not text, or holds '=' or NUL.")
+        if not isinstance(value, str) or "\0" in value:
+            raise UsageError(f"the value of {name} in env must be text, with no NUL character.")
+    return dict(env)
