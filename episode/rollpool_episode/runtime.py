@@ -1,28 +1,21 @@
 """Where an agent's program and its commands run."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from functools import cached_property
+from typing import ClassVar, Protocol
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from rollpool_episode import artifacts
+from rollpool_episode.sandbox import Sandbox
+from rollpool_protocol.events import Artifact
 
+__all__ = ["Process", "Result", "Runtime", "Sandbox"]
 
-class Sandbox(BaseModel):
-    """What a task needs of its runtime."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    isolated: bool = False
-    image: str | None = None
-    cpus: PositiveFloat | None = None
-    memory_bytes: PositiveInt | None = None
-    disk_bytes: PositiveInt | None = None
-    processes: PositiveInt | None = None
-    network: Literal["open", "closed"] | None = None
-    allow: tuple[str, ...] = ()
-    block: tuple[str, ...] = ()
+_QUIET_S, _MOST_LINGER_ROUNDS = 0.1, 10
+_pumps: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True)
@@ -30,9 +23,12 @@ class Result:
     """A command that has ended. A limit that it ran into is part of the result, not an error."""
 
     exit_code: int
+    """As in a shell: 127 for a program that is not there, and 128 + N for signal N."""
     stdout: str
     stderr: str
     timed_out: bool = False
+    truncated: bool = False
+    """It printed more than `max_output_bytes`, and was stopped."""
 
 
 class Process(Protocol):
@@ -45,19 +41,24 @@ class Process(Protocol):
     async def wait(self) -> int: ...
 
     async def stop(self) -> None:
-        """End it, and whatever it has started."""
+        """End it, and whatever it has started. May be called again, and after it has exited."""
 
 
 class Runtime(ABC):
     """A place to run commands. Each rollout gets a copy of the agent's, which it starts and stops.
 
     A command is a list of arguments, never a shell line. A relative path starts at `workdir`.
-    A fault of the runtime itself raises `rp.InfrastructureError`.
+    A fault of the runtime itself raises `rp.InfrastructureError`. A file that cannot be read or
+    written raises `OSError`, since that may be the agent's doing.
     """
 
     isolated: ClassVar[bool] = False
+    """Whether it keeps commands away from the worker's files, processes and network."""
     workdir: str
     """Set by `start`. The same for every attempt of a rollout."""
+
+    def check(self, sandbox: Sandbox) -> None:
+        """Raise `rp.UsageError` if this runtime cannot give what is asked. Called before `start`."""
 
     @abstractmethod
     async def start(self, name: str, sandbox: Sandbox) -> None:
@@ -73,7 +74,8 @@ class Runtime(ABC):
     ) -> Process: ...
 
     @abstractmethod
-    async def read(self, path: str, *, max_bytes: int = 64 << 20) -> bytes: ...
+    async def read(self, path: str, *, max_bytes: int = 64 << 20) -> bytes:
+        """A longer file raises `OSError`."""
 
     @abstractmethod
     async def write(self, path: str, data: bytes | str) -> None:
@@ -90,5 +92,88 @@ class Runtime(ABC):
         env: Mapping[str, str] | None = None,
         input: bytes | str = b"",
         timeout: float | None = None,
+        max_output_bytes: int = 8 << 20,
     ) -> Result:
-        raise NotImplementedError
+        """Run a command to its end. What it leaves running in the background stays."""
+        data = input.encode() if isinstance(input, str) else input
+        process = await self.background(command, env=env)
+        output = _Output(process, max_output_bytes)
+        timed_out = False
+        try:
+            process.stdin.write(data)
+            process.stdin.close()
+            try:
+                async with asyncio.timeout(timeout):
+                    exit_code = await process.wait()
+            except TimeoutError:
+                timed_out = True
+                await process.stop()
+                exit_code = await process.wait()
+            await output.settle()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                await process.stop()
+            raise
+        finally:
+            stdout, stderr = output.take()
+        return Result(exit_code, stdout, stderr, timed_out, output.overflowed)
+
+    async def keep(self, path: str, *, max_bytes: int = 1 << 20) -> None:
+        """Put a file in `trace.artifacts`. One that is missing or too long is noted as such."""
+        await artifacts.keep_file(self, self._artifacts, path, path, max_bytes)
+
+    async def keep_patch(
+        self, repo: str = ".", *, base: str = "HEAD", max_bytes: int = 1 << 20
+    ) -> None:
+        """Put all changes since `base`, new files included, in `trace.artifacts["patch"]`."""
+        await artifacts.keep_patch(self, self._artifacts, repo, base, max_bytes)
+
+    @cached_property
+    def _artifacts(self) -> dict[str, Artifact]:
+        return {}
+
+
+class _Output:
+    """Reads both streams to their ends, so that a daemon which inherits them never blocks."""
+
+    def __init__(self, process: Process, limit: int) -> None:
+        self.overflowed = False
+        self._process, self._limit = process, limit
+        self._kept = bytearray(), bytearray()
+        self._taken = False
+        streams = zip((process.stdout, process.stderr), self._kept, strict=True)
+        self._pumps = [asyncio.create_task(self._pump(*pair)) for pair in streams]
+        for pump in self._pumps:
+            _pumps.add(pump)
+            pump.add_done_callback(_pumps.discard)
+
+    async def settle(self) -> None:
+        """Wait for the streams to end or, as a daemon may hold them open, to fall quiet."""
+        for _ in range(_MOST_LINGER_ROUNDS):
+            before = self._size
+            _, unfinished = await asyncio.wait(self._pumps, timeout=_QUIET_S)
+            if not unfinished or self._size == before:
+                return
+
+    def take(self) -> list[str]:
+        self._taken = True
+        texts = [kept.decode(errors="replace") for kept in self._kept]
+        for kept in self._kept:
+            kept.clear()
+        return texts
+
+    @property
+    def _size(self) -> int:
+        return sum(map(len, self._kept))
+
+    async def _pump(self, stream: asyncio.StreamReader, kept: bytearray) -> None:
+        with contextlib.suppress(Exception):  # `wait` reports a runtime that has failed.
+            while chunk := await stream.read(1 << 16):
+                if self._taken:
+                    await asyncio.sleep(0.01)  # A daemon's flood must not keep the worker busy.
+                    continue
+                room = self._limit - self._size
+                kept += chunk[:room]
+                if len(chunk) > room and not self.overflowed:
+                    self.overflowed = True
+                    await self._process.stop()

@@ -17,7 +17,7 @@ from rollpool_episode.transcript import (
     main_messages,
     transcribe,
 )
-from rollpool_protocol.events import Failure, Outcome, Status, decode_log
+from rollpool_protocol.events import Artifact, Failure, Outcome, Status, decode_log
 from rollpool_protocol.wire import WireTask
 
 FORMAT = 1
@@ -59,6 +59,7 @@ class Trace:
         self.error: Failure | None = outcome.error
         self.attempts: int = attempts
         self.timing: dict[str, float] = outcome.timing
+        self.artifacts: dict[str, Artifact] = outcome.artifacts
         self._row, self._agent, self._log = task.row, labels.agent, log
 
     @cached_property

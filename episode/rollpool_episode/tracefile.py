@@ -14,7 +14,7 @@ from rollpool_episode.trace import FORMAT, Labels, Trace
 from rollpool_episode.transcript import BranchMessage, CallRecord, Recovery, Transcript, Usage
 from rollpool_protocol import log
 from rollpool_protocol.errors import UsageError
-from rollpool_protocol.events import Failure, Outcome, Status
+from rollpool_protocol.events import Artifact, Failure, Outcome, Status
 from rollpool_protocol.wire import WireTask
 
 TRACES_FILE = "traces.jsonl"
@@ -45,6 +45,7 @@ class _Line(_Versioned):
     calls: list[CallRecord]
     usage: Usage
     timing: dict[str, float]
+    artifacts: dict[str, Artifact] = {}
 
 
 _decode_version = msgspec.json.Decoder(_Versioned).decode
@@ -99,6 +100,7 @@ def _from_line(line: _Line) -> Trace:
         line.rewards,
         line.metrics,
         line.timing,
+        artifacts=line.artifacts,
     )
     trace = Trace(task, Labels(line.taskset, b""), line.attempts, outcome, [])
     trace.task, trace.agent, trace.messages = line.task, line.agent, line.messages

@@ -5,6 +5,7 @@ the order of their events. Fields are positional, and journals store them: only 
 with a default.
 """
 
+import base64
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -25,6 +26,18 @@ class Failure(msgspec.Struct, frozen=True, gc=False):
     code: str | None = None  # Set for causes that a program may want to act on.
 
 
+class Artifact(msgspec.Struct, frozen=True, gc=False):
+    """A file that a task has kept from its runtime."""
+
+    content: str = ""
+    encoding: Literal["utf-8", "base64"] = "utf-8"
+    omitted: str | None = None  # Why there is no content.
+
+    @property
+    def data(self) -> bytes:
+        return base64.b64decode(self.content) if self.encoding == "base64" else self.content.encode()
+
+
 class _Event(msgspec.Struct, array_like=True, gc=False):
     pass
 
@@ -34,6 +47,7 @@ class Node(_Event, tag=0):
 
     parent: int
     body: bytes | int  # JSON in OpenAI chat form, or the number of the tool run that holds it.
+    helper: bool = False  # First sent in a helper call, so it does not extend the main branch.
 
 
 class Call(_Event, tag=1):
@@ -47,6 +61,8 @@ class Call(_Event, tag=1):
     seconds: float
     tries: int = 1
     notes: tuple[str, ...] = ()  # Whatever was changed in the request or repaired in the reply.
+    helper: bool = False
+    trainable: bool = True
 
 
 class Replayed(_Event, tag=2):
@@ -67,6 +83,7 @@ class ToolRun(_Event, tag=4):
     position: int
     failed: bool
     body: bytes  # The tool message.
+    structured: str | None = None  # A JSON object, kept for a call that came over MCP.
 
 
 class Interrupted(_Event, tag=5):
@@ -87,6 +104,7 @@ class Outcome(_Event, tag=6):
     metrics: dict[str, float] = {}
     timing: dict[str, float] = {}
     tip: int | None = None  # The last node of the main conversation.
+    artifacts: dict[str, Artifact] = {}
 
 
 Event = Node | Call | Replayed | ToolIntent | ToolRun | Interrupted | Outcome

@@ -11,6 +11,7 @@ import msgspec
 from rollpool_episode import shipping
 from rollpool_episode.agent import Agent
 from rollpool_episode.errors import user_traceback
+from rollpool_episode.folders import Skill
 from rollpool_episode.settings import DEFAULT_TIMEOUTS, Limits
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Labels
@@ -18,7 +19,9 @@ from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import encodable
 from rollpool_worker.clock import Expired, Scope
+from rollpool_worker.harnesses.pairing import equip
 from rollpool_worker.models.client import ModelClient
+from rollpool_worker.runtimes.needs import vet
 from rollpool_worker.services import Services
 from rollpool_worker.signatures import TaskPlan, forget_tools
 from rollpool_worker.toolbox import Toolbox
@@ -43,7 +46,9 @@ class Job:
     limits: Limits
     model: ModelClient
     plan: TaskPlan
+    skills: list[Skill]
     toolbox: Toolbox
+    wants_runtime: bool
 
     def __init__(self, spec: wire.WireJob) -> None:
         self.id = spec.id
@@ -132,8 +137,10 @@ class Jobs:
                             job.scope.restart(seconds := setup_s)
                             await toolbox.start(await invoke(taskset.toolsets), invoke)
                             shared.toolbox = toolbox
-                job.plan, job.toolbox = shared.plans[parcel.code], shared.toolbox
+                job.plan, job.skills = shared.plans[parcel.code], parcel.skills
+                job.toolbox = await equip(agent, job.plan, shared.toolbox, invoke)
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
+                job.wants_runtime = vet(agent, job.plan, services)
                 notify = partial(services.core.notify, job.id)
                 job.model = ModelClient(agent, job.limits, services.clock, services.origin, notify)
             except Expired:

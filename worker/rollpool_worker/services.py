@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollpool_episode.errors import user_traceback
@@ -18,12 +20,18 @@ from rollpool_worker.usercode import UserCode
 
 if TYPE_CHECKING:
     from rollpool_worker.interception import InterceptionServer
+    from rollpool_worker.jobs import Job
+    from rollpool_worker.runtimes.site import Site
 
 
 class Services:
     core: WorkerCore
 
-    def __init__(self, board: Board, recycle: Callable[[str], None]) -> None:
+    def __init__(
+        self, board: Board, recycle: Callable[[str], None], node_folder: str, worker: str
+    ) -> None:
+        self._node_folder, self._worker = Path(node_folder), worker
+        self._notified: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
         self.clock = Clock()
         self.user = UserCode(board)
         self.recycle = recycle
@@ -33,6 +41,17 @@ class Services:
         self._interception: asyncio.Task[InterceptionServer] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.get_running_loop()
+
+    @cached_property
+    def site(self) -> Site:
+        from rollpool_worker.runtimes.site import Site
+
+        return Site(self._node_folder, self._worker)
+
+    def notify_once(self, job: Job, text: str) -> None:
+        if text not in (said := self._notified.setdefault(job, set())):
+            said.add(text)
+            self.core.notify(job.id, text)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = self._loop.create_task(work)

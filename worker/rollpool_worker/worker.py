@@ -38,7 +38,7 @@ class Worker:
         self._spec = spec
         self._loop = asyncio.get_running_loop()
         self._board = Board(spec.board_path)
-        self._services = services = Services(self._board, self._recycle)
+        self._services = services = Services(self._board, self._recycle, spec.folder, spec.id)
         self._jobs = Jobs(services)
         self._memory = MemoryKeeper(spec.memory_limit_bytes)
         self._rollouts: dict[int, Rollout] = {}

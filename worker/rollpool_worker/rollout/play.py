@@ -1,10 +1,11 @@
 """What the parts of a running rollout share."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rollpool_episode.runtime import Runtime
 from rollpool_episode.settings import DEFAULT_TIMEOUTS, Timed
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State
@@ -15,31 +16,40 @@ from rollpool_worker.clock import Scope
 from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.jobs import Job
+from rollpool_worker.rollout.budget import Budget
 from rollpool_worker.rollout.recorder import Recorder
+from rollpool_worker.runtimes.needs import wants_runtime
 from rollpool_worker.services import Services
 from rollpool_worker.signatures import Method
+
+if TYPE_CHECKING:
+    from rollpool_worker.runtimes.handle import Tenancy
 
 
 class Play:
     __slots__ = (
         "attempt",
         "attempts",
+        "budget",
         "ending",
         "group_id",
         "id",
         "job",
         "last_refusal",
         "model_timeout_s",
+        "on_end",
         "recorder",
         "scope",
+        "served",
         "services",
+        "stage",
         "states",
         "stop_reason",
         "task",
+        "tenancy",
         "timeouts",
         "timing",
         "toolbox",
-        "turns",
         "unrepeatable",
         "wire",
     )
@@ -52,13 +62,17 @@ class Play:
         self.id, self.group_id = assign.task.id, assign.task.group_id
         self.recorder = Recorder(assign.history, job.limits, partial(services.core.record, attempt))
         self.toolbox = job.toolbox
+        self.served: Any = None  # What the MCP server keeps about this rollout.
         self.states: dict[type, State] = {}
         self.timeouts: dict[Timed, float] = job.agent.timeouts
         self.model_timeout_s = 0.0
         self.timing: dict[str, float] = {}
-        self.turns = 0
+        self.stage: str = "setup"
+        self.tenancy: Tenancy | None = None
+        self.budget = Budget(job.agent)
         self.stop_reason = "completed"
         self.ending: Fault | Halt | None = None  # Once set, no model or tool is called again.
+        self.on_end: Callable[[], object] | None = None
         self.unrepeatable = 0  # Such tools that are running now.
         self.last_refusal: Fault | None = None  # Of a call that a harness has not made good.
 
@@ -73,17 +87,45 @@ class Play:
 
     def end(self, ending: Fault | Halt) -> Fault | Halt:
         """Fix how the rollout ends, so that a harness cannot swallow it. The first cause stands."""
+        if self.ending is None and self.on_end is not None:
+            self.on_end()
         self.ending = self.ending or ending
         return self.ending
 
     def call(
         self, method: Method, target: object, scope: Scope, given: dict[str, Any] | None = None
     ) -> Awaitable[Any]:
+        if (self.tenancy is None or not self.tenancy.is_open) and wants_runtime(method):
+            return self._open_and_call(method, target, scope, given)
         arguments = self.arguments(method)
         if given:
             arguments.update(given)
         lease = self.attempt.lease
         return self.services.user.call(lease, scope, method.function, target, **arguments)
+
+    async def open_runtime(self) -> Runtime:
+        """Started when first asked for, and stopped at teardown. Raises Fault."""
+        return await self.choose_runtime().open()
+
+    def choose_runtime(self) -> "Tenancy":
+        """Starts nothing. Raises Fault if the agent's runtime cannot give what the task needs."""
+        if self.tenancy is None:
+            if self.stage == "over":
+                raise Fault("runtime", "the rollout is over")
+            from rollpool_worker.runtimes.handle import Tenancy
+
+            self.tenancy = Tenancy(self)
+        return self.tenancy
+
+    async def _open_and_call(
+        self, method: Method, target: object, scope: Scope, given: dict[str, Any] | None
+    ) -> Any:
+        scope.pause()
+        try:
+            await self.open_runtime()
+        finally:
+            scope.resume()
+        return await self.call(method, target, scope, given)
 
     def arguments(self, method: Method) -> dict[str, object]:
         return {name: self._supply(wanted) for name, wanted in method.wants.items()}
@@ -117,9 +159,13 @@ class Play:
     def _supply(self, wanted: type) -> object:
         if wanted is Trace:
             so_far = Outcome("ok", self.stop_reason, timing=dict(self.timing))
+            if self.tenancy is not None:
+                so_far.artifacts = self.tenancy.artifacts
             return Trace(self.wire, self.job.labels, self.attempts, so_far, self.recorder.history)
         if wanted is Task:
             return self.task
+        if Runtime in wanted.__mro__:
+            return self.choose_runtime().handle
         if wanted not in self.states:
             self.states[wanted] = wanted()
         return self.states[wanted]

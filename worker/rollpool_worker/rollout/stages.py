@@ -16,9 +16,8 @@ from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Expired, Scope
 from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.harnesses.choice import run_harness
 from rollpool_worker.jobs import Job
-from rollpool_worker.rollout.custom import play_with
-from rollpool_worker.rollout.harness import play_with_tools
 from rollpool_worker.rollout.pipeline import check_stops
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.rollout.scoring import score
@@ -27,8 +26,9 @@ from rollpool_worker.toolbox import Toolbox
 
 T = TypeVar("T")
 # Another attempt would meet the same end.
-_FINAL_CODES = {"key_refused", "quota_spent", "budget_spent", "context", "unrepeatable"}
+_FINAL_CODES = {"key_refused", "quota_spent", "budget_spent", "context", "unrepeatable", "unfit"}
 _RECHECK_S = 0.05
+_STOP_S = 120.0  # For a runtime, however short the deadline for finalize is.
 
 
 class Rollout:
@@ -82,8 +82,10 @@ class Rollout:
         except Exception as error:
             ending = self._failed(Failure("crash", f"bug in rollpool: {user_traceback(error)}"))
         self._scope = None
-        if self._set_up and self._play is not None:
-            await self._tear_down(self._play)
+        if self._play is not None:
+            if self._set_up or self._play.tenancy is not None:
+                await self._tear_down(self._play)
+            self._play.stage = "over"
         assert ending is not None
         self._finish(ending)
 
@@ -115,6 +117,7 @@ class Rollout:
     ) -> T:
         """Raises Fault, with `kind` for an exception that nothing nearer its cause has named."""
         started, seconds = time.monotonic(), play.timeout(stage)
+        play.stage = stage
         try:
             if self._revoked is not None:  # User code has swallowed the cancellation.
                 raise asyncio.CancelledError
@@ -134,12 +137,18 @@ class Rollout:
             raise Fault(kind, text) from None
         finally:
             play.timing[stage] = round(time.monotonic() - started, 6)
+            if play.tenancy is not None and play.tenancy.fault and self._revoked is None:
+                raise play.tenancy.fault  # Whatever the code that met it has made of it.
 
     async def _setup(self, play: Play) -> None:
         plan, scope, lease = self._job.plan, play.scope, self._attempt.lease
         user = self._services.user
         play.begin(user.inline(lease, scope, decode_task, plan.cls, play.wire.row))
         scope.restart(play.timeout("setup"))  # The task's own timeouts are known only now.
+        if play.task.sandbox is not None:
+            play.choose_runtime()
+        if self._job.wants_runtime:
+            await play.open_runtime()
         self._set_up = plan.has_toolsets or plan.teardown is not None
         if plan.has_toolsets:
             invoke = partial(user.call, lease, scope)
@@ -147,15 +156,19 @@ class Rollout:
             await play.toolbox.start(await invoke(play.task.toolsets), invoke)
         if plan.setup is not None:
             await play.call(plan.setup, play.task, scope)
+        if play.tenancy is not None:
+            await play.tenancy.before_agent()
 
     async def _tear_down(self, play: Play) -> None:
         """Outside the rollout's scope, so that no cancellation cuts it short."""
         job, seconds = self._job, play.timeout("finalize")
         services = self._services
-        if (method := job.plan.teardown) is not None:
+        if self._set_up and (method := job.plan.teardown) is not None:
             await services.tear_down(job.id, seconds, partial(play.call, method, play.task))
         if play.toolbox is not job.toolbox:
             await services.stop_toolbox(self._attempt.lease, job.id, seconds, play.toolbox)
+        if play.tenancy is not None:
+            await services.tear_down(job.id, max(seconds, _STOP_S), play.tenancy.close)
 
     def _failed(self, failure: Failure) -> Outcome | Interrupted:
         if failure.code == "budget_spent":
@@ -180,6 +193,8 @@ class Rollout:
             return
         if isinstance(ending, Outcome) and self._play is not None:
             ending.timing, ending.tip = self._play.timing, self._play.recorder.history.tip
+            if self._play.tenancy is not None:
+                ending.artifacts = self._play.tenancy.artifacts
         core.record(attempt, ending)
         core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
         self._play = None
@@ -188,20 +203,20 @@ class Rollout:
 
 
 async def _rollout(play: Play) -> None:
-    harness = play.job.agent.harness
     try:
-        await (play_with_tools(play) if isinstance(harness, str) else play_with(harness, play))
+        await run_harness(play)
     except Exception as error:
         # An SDK turns our answer into an exception of its own.
         raise play.ending or play.last_refusal or error from error.__cause__
     if ending := play.ending or play.last_refusal:
         raise ending
     await check_stops(play)
-    history = play.recorder.history
-    if history.played and history.calls[history.played[-1]].finish_reason == "length":
+    if (last := play.recorder.history.last_turn) and last.finish_reason == "length":
         play.stop_reason = "length"
 
 
 async def _finalize(play: Play) -> None:
+    if play.tenancy is not None:
+        await play.tenancy.after_agent()
     if (finalize := play.job.plan.finalize) is not None:
         await play.call(finalize, play.task, play.scope)

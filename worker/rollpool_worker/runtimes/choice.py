@@ -1,0 +1,45 @@
+"""Which runtime a rollout gets, and whether it can give what the task needs."""
+
+import copy
+from importlib import import_module
+
+from rollpool_episode.agent import Agent
+from rollpool_episode.runtime import Runtime
+from rollpool_episode.sandbox import Sandbox, overridden
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.runtimes.budget import Amounts
+from rollpool_worker.runtimes.local import LocalRuntime
+from rollpool_worker.runtimes.site import Site
+
+_BUILT_IN = {
+    "subprocess": ("plain", "Subprocess"),
+    "bubblewrap": ("bubblewrap", "Bubblewrap"),
+    "docker": ("docker", "Docker"),
+    "apptainer": ("apptainer", "Apptainer"),
+}
+
+
+def choose(agent: Agent, asked: Sandbox | None, site: Site) -> tuple[Runtime, Sandbox]:
+    """A runtime that has not started, and what it is to give. Raises UsageError if it cannot."""
+    if asked is not None and asked.mounts:
+        raise UsageError(
+            "a task may not mount the worker's files. Set mounts on the agent's sandbox."
+        )
+    own = None if agent.sandbox is None else Sandbox.model_validate(agent.sandbox)
+    sandbox = overridden(asked, own)
+    runtime: Runtime
+    if isinstance(agent.runtime, str):
+        module, cls = _BUILT_IN[name := agent.runtime]
+        runtime = getattr(import_module(f"{__package__}.{module}"), cls)(site)
+    else:
+        runtime, name = copy.copy(agent.runtime), type(agent.runtime).__name__
+    has_policy = sandbox.network == "closed" or sandbox.allow or sandbox.block
+    if not runtime.isolated and (sandbox.isolated or has_policy):
+        raise UsageError(
+            f"the task needs {'isolation' if sandbox.isolated else 'a network policy'}, which the "
+            f"runtime {name!r} cannot give. Use the runtime 'bubblewrap', 'docker' or 'apptainer'."
+        )
+    runtime.check(sandbox)
+    if isinstance(runtime, LocalRuntime):
+        site.budget.check(Amounts.of(sandbox))
+    return runtime, sandbox

@@ -1,0 +1,88 @@
+"""Removing what a sandbox leaves. All that it makes outside its folder is first noted inside it,
+so the same code serves a worker that stops a sandbox and a node that buries a worker."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import psutil
+
+SANDBOXES, CLAIMS = "sandboxes", "claims"
+_UNDO_S = 60
+
+
+def sweep(node_folder: str, worker: str | None = None) -> None:
+    """Clear up after one dead worker, or after all of a node's."""
+    for folder in Path(node_folder, SANDBOXES).glob(f"{worker or '*'}.*"):
+        clear(folder)
+    for claim in Path(node_folder, CLAIMS).glob(worker or "*"):
+        claim.unlink(missing_ok=True)
+
+
+def clear(folder: Path) -> None:
+    with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+        quiet = subprocess.DEVNULL
+        command = json.loads((folder / "undo").read_text())
+        subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_UNDO_S)
+    with contextlib.suppress(OSError):
+        workdir = (folder / "workdir").readlink()
+        if (token := holder(workdir)) and token.endswith(f"@{folder}"):
+            release(workdir, token)
+    remove_tree(folder)
+
+
+def note_undo(folder: Path, command: list[str]) -> None:
+    (folder / "undo").write_text(json.dumps(command))
+
+
+def note_workdir(folder: Path, workdir: Path) -> None:
+    (folder / "workdir").unlink(missing_ok=True)
+    (folder / "workdir").symlink_to(workdir)
+
+
+def holder_link(workdir: Path) -> Path:
+    return Path(f"{workdir}.holder")
+
+
+def holder(workdir: Path) -> str | None:
+    """When the attempt that holds this folder began, then "@", then its sandbox's folder."""
+    with contextlib.suppress(OSError):
+        if holder_link(workdir).lstat().st_uid == os.geteuid():
+            return os.readlink(holder_link(workdir))
+    return None
+
+
+def release(workdir: Path, token: str) -> None:
+    """The path is freed in one step, so a remover that freezes cannot harm the next holder."""
+    if holder(workdir) == token:
+        with contextlib.suppress(OSError):
+            workdir.rename(f"{workdir}.gone-{secrets.token_hex(4)}")
+        if holder(workdir) == token:
+            holder_link(workdir).unlink(missing_ok=True)
+    for gone in workdir.parent.glob(f"{workdir.name}.gone-*"):
+        remove_tree(gone)
+
+
+def remove_tree(path: Path) -> None:
+    """Whatever the agent has done to modes, and however deep it has nested folders."""
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if not stat.S_ISDIR(path.lstat().st_mode):
+            path.unlink()
+            return
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, "--", path], stderr=subprocess.DEVNULL)
+
+
+def kill_tree(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()

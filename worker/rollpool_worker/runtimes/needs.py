@@ -1,0 +1,28 @@
+"""What can be told of a job's runtime before any rollout starts. Loads little unless it must."""
+
+from rollpool_episode.agent import Agent
+from rollpool_episode.runtime import Runtime, Sandbox
+from rollpool_worker.services import Services
+from rollpool_worker.signatures import Method, TaskPlan
+
+
+def wants_runtime(method: Method) -> bool:
+    for wanted in method.wants.values():  # noqa: SIM110 (a generator would slow every call)
+        if Runtime in wanted.__mro__:
+            return True
+    return False
+
+
+def vet(agent: Agent, plan: TaskPlan, services: Services) -> bool:
+    """Whether the task's own methods use the runtime. Raises UsageError if it cannot serve."""
+    default = plan.cls.model_fields["sandbox"].get_default(
+        call_default_factory=True, validated_data={}
+    )
+    asked = default if isinstance(default, Sandbox) else None
+    if asked is not None or agent.sandbox is not None or agent.runtime != "subprocess":
+        from rollpool_worker.runtimes.choice import choose
+
+        choose(agent, asked, services.site)
+    hooks = plan.setup, plan.finalize, plan.teardown
+    methods = [*filter(None, hooks), *plan.rewards, *plan.metrics, *plan.stops]
+    return any(map(wants_runtime, methods))

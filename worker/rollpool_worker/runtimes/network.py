@@ -1,0 +1,174 @@
+"""The only ways out of a closed network: forwarded ports, and a proxy that obeys the lists.
+
+The worker accepts on sockets that listen inside the sandbox, so no relay runs in there.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from functools import partial
+from urllib.parse import urlsplit
+
+from rollpool_episode.sandbox import Rule, Sandbox, parse_rule
+from rollpool_worker.runtimes.link import Link
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_MOST_CONNECTIONS = 256
+_CONNECT_S = 30
+_HOP_HEADERS = (b"proxy-", b"connection:", b"keep-alive:", b"host:")
+
+
+class Policy:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._allow = [parse_rule(rule) for rule in sandbox.allow or ("*",)]
+        self._block = [parse_rule(rule) for rule in sandbox.block]
+
+    def may_look_up(self, host: str, port: int) -> bool:
+        """Even a look-up carries data out, so a name must be allowed as a name."""
+        try:
+            return self.permits(host, ipaddress.ip_address(host), port)
+        except ValueError:
+            return any(_matches(rule, host, None, port) for rule in self._allow) and not any(
+                _matches(rule, host, None, port) for rule in self._block
+            )
+
+    def permits(self, host: str, address: Address, port: int) -> bool:
+        """A wildcard never opens this machine or a private network."""
+        address = getattr(address, "ipv4_mapped", None) or address
+        if any(_matches(rule, host, address, port) for rule in self._block):
+            return False
+        return not address.is_unspecified and any(
+            _matches(rule, host, address, port) and (address.is_global or "*" not in str(rule.host))
+            for rule in self._allow
+        )
+
+
+def _matches(rule: Rule, host: str, address: Address | None, port: int) -> bool:
+    if rule.port not in (None, port):
+        return False
+    if not isinstance(rule.host, str):
+        return address is not None and address in rule.host
+    return host.endswith(rule.host[1:]) if rule.host.startswith("*") else host == rule.host
+
+
+class _Refused(Exception):
+    def __init__(self, status: str, why: str) -> None:
+        body = f"{why}\n".encode(errors="replace")
+        head = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        self.reply = head.encode() + body
+
+
+class Gateway:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._forwarded: dict[int, int] = {}
+        self._servers: list[asyncio.Server] = []
+        self._connections: set[asyncio.Task[None]] = set()
+
+    async def forward(self, port: int) -> int:
+        """The port inside that leads to this one of the worker's."""
+        if port not in self._forwarded:
+            self._forwarded[port] = await self._serve(
+                lambda _: asyncio.open_connection("127.0.0.1", port)
+            )
+        return self._forwarded[port]
+
+    async def open_proxy(self, policy: Policy) -> dict[str, str]:
+        """Returns the variables that lead programs to it."""
+        url = f"http://127.0.0.1:{await self._serve(partial(_dial_as_asked, policy))}"
+        names = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost,::1"}
+        return names | {name.upper(): value for name, value in names.items()}
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for connection in self._connections:
+            connection.cancel()
+
+    async def _serve(self, dial: Callable[[Streams], Awaitable[Streams]]) -> int:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if len(self._connections) >= _MOST_CONNECTIONS or self._link.closed:
+                writer.transport.abort()
+                return
+            connection = asyncio.create_task(_relay((reader, writer), dial))
+            self._connections.add(connection)
+            connection.add_done_callback(self._connections.discard)
+            connection.add_done_callback(lambda _: writer.transport.abort())
+
+        listener = await self._link.listen()
+        port: int = listener.getsockname()[1]
+        self._servers.append(await asyncio.start_server(accept, sock=listener, backlog=1024))
+        return port
+
+
+async def _relay(inside: Streams, dial: Callable[[Streams], Awaitable[Streams]]) -> None:
+    with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
+        try:
+            outside = await dial(inside)
+        except _Refused as refusal:
+            inside[1].write(refusal.reply)
+        else:
+            sending = asyncio.create_task(_pour(inside[0], outside[1]))
+            try:
+                await _pour(outside[0], inside[1])
+            finally:
+                sending.cancel()
+                outside[1].transport.abort()
+        inside[1].close()
+        await inside[1].wait_closed()
+
+
+async def _pour(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+    try:
+        while data := await source.read(1 << 18):
+            target.write(data)
+            await target.drain()
+        target.write_eof()
+    except (OSError, RuntimeError):  # uvloop raises the latter for a closed connection.
+        target.transport.abort()
+
+
+async def _dial_as_asked(policy: Policy, inside: Streams) -> Streams:
+    first, *headers = (await inside[0].readuntil(b"\r\n\r\n"))[:-4].split(b"\r\n")
+    try:
+        method, target, version = first.decode("ascii").split(" ")
+        url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+        host, port = (url.hostname or "").removesuffix("."), url.port or 80
+        if not host.isprintable() or not host or url.scheme not in ("", "http"):
+            raise ValueError
+    except ValueError:
+        raise _Refused("400 Bad Request", "this is a proxy for http:// and CONNECT") from None
+    outside = await _connect(policy, host, port)
+    if method == "CONNECT":
+        inside[1].write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+    else:
+        path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        head = [f"{method} {path} {version}", f"Host: {url.netloc.rpartition('@')[2]}"]
+        kept = [line for line in headers if not line.lower().startswith(_HOP_HEADERS)]
+        outside[1].write(
+            b"\r\n".join([*map(str.encode, head), *kept, b"Connection: close\r\n\r\n"])
+        )
+    return outside
+
+
+async def _connect(policy: Policy, host: str, port: int) -> Streams:
+    refusal = _Refused("403 Forbidden", f"the sandbox's network policy refuses {host}:{port}")
+    if policy.may_look_up(host, port):
+        unreachable = _Refused("502 Bad Gateway", f"{host}:{port} cannot be reached")
+        try:
+            async with asyncio.timeout(_CONNECT_S):
+                loop = asyncio.get_running_loop()
+                for *_, (address, *_) in await loop.getaddrinfo(
+                    host, port, type=socket.SOCK_STREAM
+                ):
+                    # The address that was judged is the one dialled: no second look-up.
+                    if policy.permits(host, ipaddress.ip_address(address), port):
+                        refusal = unreachable
+                        with contextlib.suppress(OSError):
+                            return await asyncio.open_connection(str(address), port)
+        except (OSError, ValueError):
+            refusal = unreachable
+    raise refusal
