@@ -27,6 +27,7 @@ from rollpool_worker.node.settings import (
     WorkerSpec,
 )
 from rollpool_worker.node.watch import HARD_MEMORY_MULTIPLE, Watch
+from rollpool_worker.runtimes import leftovers
 
 TEARDOWN_S = 8.0
 _MOST_FAILED_STARTS = 5
@@ -80,6 +81,7 @@ class Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._forker.process.wait(1)
             reaping.kill_descendants(spare=self._own_children())
+            leftovers.sweep(self._folder)
         if self._error is not None:
             raise self._error
 
@@ -199,6 +201,7 @@ class Supervisor:
     def _bury(self, id: str, status: int) -> None:
         watch = self._workers.pop(id)
         watch.spec.board_path.unlink(missing_ok=True)
+        self._loop.run_in_executor(None, leftovers.sweep, self._folder, id)
         self._exits.append(watch.obituary(status))
         self._socket.link.send(self._exits[-1])
         if status == REFUSED_STATUS and watch.leaving:

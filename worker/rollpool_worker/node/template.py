@@ -30,6 +30,7 @@ from rollpool_worker.node.settings import (
     Forked,
     WorkerSpec,
 )
+from rollpool_worker.runtimes import leftovers
 from rollpool_worker.worker import Worker
 
 _LAST_TEARDOWN_S = 2.0
@@ -130,6 +131,7 @@ def main(folder: str) -> None:
             template.serve()
     finally:
         template.clean_up()
+    leftovers.sweep(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 
