@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from rollpool_episode.errors import InfrastructureError
     from rollpool_episode.harness import Harness, HarnessContext
     from rollpool_episode.marks import metric, reward, stop, tool
+    from rollpool_episode.mcpserver import MCPServer
     from rollpool_episode.runtime import Runtime, Sandbox
     from rollpool_episode.task import Task, Taskset
-    from rollpool_episode.toolset import State, Toolset
+    from rollpool_episode.toolset import Image, State, Toolset
     from rollpool_episode.trace import Trace
     from rollpool_episode.tracefile import read_traces
     from rollpool_protocol.errors import PoolError, UsageError
@@ -30,7 +31,9 @@ __all__ = [
     "Elastic",
     "Harness",
     "HarnessContext",
+    "Image",
     "InfrastructureError",
+    "MCPServer",
     "Pool",
     "PoolError",
     "Runtime",
@@ -56,9 +59,10 @@ _HOMES = {
     "rollpool_episode.errors": ["InfrastructureError"],
     "rollpool_episode.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],
+    "rollpool_episode.mcpserver": ["MCPServer"],
     "rollpool_episode.runtime": ["Runtime", "Sandbox"],
     "rollpool_episode.task": ["Task", "Taskset"],
-    "rollpool_episode.toolset": ["State", "Toolset"],
+    "rollpool_episode.toolset": ["Image", "State", "Toolset"],
     "rollpool_episode.trace": ["Trace"],
     "rollpool_episode.tracefile": ["read_traces"],
     "rollpool_protocol.errors": ["PoolError", "UsageError"],

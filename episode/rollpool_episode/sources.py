@@ -132,6 +132,18 @@ class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 _shipped = _Shipped()
 
 
+def received(names: Iterable[str]) -> dict[str, Source]:
+    """Like `collect`, in a worker: for passing code on to a process of its own."""
+    found: dict[str, Source] = {}
+    todo = list(names)
+    while todo:
+        name = todo.pop()
+        if name not in found and (source := _shipped.sources.get(name)) is not None:
+            found[name] = source
+            todo += [name.rpartition(".")[0], *_imports(name, source)]
+    return found
+
+
 def install(sources: dict[str, Source], roots: Sequence[str]) -> None:
     """Make these the modules that their names import. Code already loaded keeps its own."""
     if _shipped not in sys.meta_path:

@@ -31,12 +31,29 @@ class Method:
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class Offer:
+    """A tool as the model sees it, wherever it runs."""
+
+    name: str
+    schema: dict[str, Any]
+    repeatable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Tool(Offer):
     method: Method
     arguments: type[pydantic.BaseModel]
     parameters: dict[str, str]  # From a field of `arguments` to the parameter it fills.
-    schema: dict[str, Any]
-    repeatable: bool
+
+    def bind(self, data: bytes) -> dict[str, Any]:
+        """The method's arguments, from the model's JSON. This runs the user's validators."""
+        values = self.arguments.model_validate_json(data).__dict__
+        return {parameter: values[field] for field, parameter in self.parameters.items()}
+
+
+def chat_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    offer = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": offer}
 
 
 class TaskPlan:
@@ -126,13 +143,13 @@ def _tool(name: str, function: Callable[..., Any], repeatable: bool) -> Tool:
         first_line = describe(error).splitlines()[0]
         raise UsageError(f"the tool {name!r} has no JSON schema: {first_line}") from None
     del parameters["title"]
-    offer = {"name": name, "description": description, "parameters": parameters}
     return Tool(
+        name,
+        chat_schema(name, description, parameters),
+        repeatable,
         Method(name, function, wants),
         arguments,
         {field: parameter.name for field, parameter in zip(fields, others, strict=True)},
-        {"type": "function", "function": offer},
-        repeatable,
     )
 
 

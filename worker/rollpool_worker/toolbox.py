@@ -1,21 +1,30 @@
 """Toolsets that have been started, and the tools they offer together."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from rollpool_episode import jsontext
-from rollpool_episode.toolset import Toolset
+from rollpool_episode.mcpserver import MCPServer
+from rollpool_episode.runtime import Runtime
+from rollpool_episode.toolset import Placement, Toolset
 from rollpool_protocol.errors import UsageError
-from rollpool_worker.signatures import Tool, tools_of
+from rollpool_worker.faults import Fault
+from rollpool_worker.placement.keeper import Connection, Keeper, ToolsetDown
+from rollpool_worker.signatures import Offer, tools_of
 
 Invoke = Callable[[Callable[..., Any]], Awaitable[Any]]
+OpenRuntime = Callable[[], Awaitable[Runtime]]
 
 
 class Mounted(NamedTuple):
     toolset: Toolset
-    tool: Tool
+    tool: Offer
+    keeper: Keeper | None  # None for a toolset that runs in the worker.
 
 
 class Toolbox:
@@ -23,34 +32,97 @@ class Toolbox:
         self.tools: dict[str, Mounted] = dict(shared.tools) if shared else {}
         self.options: dict[str, Any] = shared.options if shared else {}
         """What to add to a model request, to offer these tools."""
-        self._started: list[Toolset] = []
+        self._is_shared = shared is None
+        self._teardowns: list[Callable[..., Any]] = []
+        self._for_runtime: list[Toolset] = []
 
     async def start(self, toolsets: object, invoke: Invoke) -> None:
-        """If this raises, the teardowns must still be run."""
+        """All but those placed in the runtime. If this raises, the teardowns must still be run."""
         if not isinstance(toolsets, list | tuple) or not all(
             isinstance(toolset, Toolset) for toolset in toolsets
         ):
             raise UsageError("toolsets() must return a list of rp.Toolset instances")
         for toolset in toolsets:
-            for tool in tools_of(type(toolset)):
-                if other := self.tools.get(tool.method.name):
-                    raise UsageError(
-                        f"{type(other.toolset).__name__} and {type(toolset).__name__} both offer "
-                        f"a tool named {tool.method.name!r}. Rename one with @rp.tool(name=...)."
-                    )
-                self.tools[tool.method.name] = Mounted(toolset, tool)
-        if self.tools:
-            self.options = {"tools": msgspec.Raw(jsontext.encode(self.schemas()))}
-        for toolset in toolsets:
-            # Listed first, so that a setup which is cut short is torn down too.
-            self._started.append(toolset)
-            if setup := getattr(toolset, "setup", None):
-                await invoke(setup)
+            name, placement = type(toolset).__name__, toolset.placement
+            if placement == "worker":
+                await self._start_here(toolset, invoke)
+            elif placement == "process":
+                await self._start_elsewhere(toolset, invoke, None)
+            elif placement != "runtime":
+                choices = ", ".join(get_args(Placement))
+                raise UsageError(f"the placement of {name}, {placement!r}, is none of {choices}")
+            elif self._is_shared:
+                raise UsageError(
+                    f"{name} is placed in the runtime, and each rollout has its own. "
+                    "List it in the task's toolsets(), not in the taskset's."
+                )
+            else:
+                self._for_runtime.append(toolset)
+
+    async def start_in_runtime(self, invoke: Invoke, open_runtime: OpenRuntime) -> None:
+        """Call after the task's setup, which may put there what these toolsets need."""
+        for toolset in self._for_runtime:
+            await self._start_elsewhere(toolset, invoke, await open_runtime())
 
     def schemas(self) -> list[dict[str, Any]]:
         return [mounted.tool.schema for mounted in self.tools.values()]
 
     def take_teardowns(self) -> list[Callable[..., Any]]:
         """Each once, the last started first."""
-        started, self._started = self._started, []
-        return [hook for toolset in started[::-1] if (hook := getattr(toolset, "teardown", None))]
+        teardowns, self._teardowns = self._teardowns, []
+        return teardowns[::-1]
+
+    async def _start_here(self, toolset: Toolset, invoke: Invoke) -> None:
+        self._mount(toolset, tools_of(type(toolset)), None)
+        # Listed first, so that a setup which is cut short is torn down too.
+        if teardown := getattr(toolset, "teardown", None):
+            self._teardowns.append(teardown)
+        if setup := getattr(toolset, "setup", None):
+            await invoke(setup)
+
+    async def _start_elsewhere(
+        self, toolset: Toolset, invoke: Invoke, runtime: Runtime | None
+    ) -> None:
+        keeper = Keeper(await _connector(toolset, invoke, runtime), self._is_shared)
+        self._teardowns.append(keeper.stop)
+        try:
+            self._mount(toolset, await keeper.connection.open(), keeper)
+        except ToolsetDown as down:
+            raise UsageError(str(down)) if self._is_shared else Fault("tool", str(down)) from None
+
+    def _mount(self, toolset: Toolset, tools: Sequence[Offer], keeper: Keeper | None) -> None:
+        for tool in tools:
+            mounted = Mounted(toolset, tool, keeper)
+            if other := self.tools.get(tool.name):
+                outside = isinstance(toolset, MCPServer) or isinstance(other.toolset, MCPServer)
+                way = "MCPServer(prefix=...)" if outside else "@rp.tool(name=...)"
+                raise UsageError(
+                    f"{_label(other)} and {_label(mounted)} both offer a tool named "
+                    f"{tool.name!r}. Rename one with {way}."
+                )
+            self.tools[tool.name] = mounted
+        if tools:
+            self.options = {"tools": msgspec.Raw(jsontext.encode(self.schemas()))}
+
+
+def _label(mounted: Mounted) -> str:
+    return mounted.keeper.connection.label if mounted.keeper else type(mounted.toolset).__name__
+
+
+async def _connector(
+    toolset: Toolset, invoke: Invoke, runtime: Runtime | None
+) -> Callable[[], Connection]:
+    if isinstance(toolset, MCPServer):
+        await asyncio.shield(_importing_mcp())
+        from rollpool_worker.mcp.client import ServerConnection
+
+        return partial(ServerConnection, toolset, runtime)
+    from rollpool_worker.placement.hosted import HostConnection, pack_toolset
+
+    return partial(HostConnection, toolset, await invoke(partial(pack_toolset, toolset)), runtime)
+
+
+@cache
+def _importing_mcp() -> asyncio.Future[Any]:
+    """It takes over a second, which the event loop cannot spare."""
+    return asyncio.ensure_future(asyncio.to_thread(import_module, "rollpool_worker.mcp.client"))

@@ -1,96 +1,138 @@
 """Running one tool call. Whatever the model did wrong, it is told, and plays on."""
 
 import asyncio
-import json
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import from_json
 
 from rollpool_episode import jsontext
-from rollpool_episode.errors import InfrastructureError, complaints, describe, user_traceback
+from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_episode.settings import too_deep
 from rollpool_protocol.events import ToolRun
-from rollpool_protocol.text import encodable, shorten
+from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Expired, Scope
 from rollpool_worker.faults import Fault
+from rollpool_worker.outputs import Output, bad_arguments, chat_content, mistake, output_of, within
+from rollpool_worker.placement.keeper import Keeper, ToolsetDown
 from rollpool_worker.rollout.play import Play
+from rollpool_worker.signatures import Tool
 from rollpool_worker.toolbox import Mounted
 
-
-class _Mistake(Exception):
-    """The call cannot be run as the model made it."""
+_Work = Callable[[Scope], Awaitable[Output]]
 
 
-async def run_tool(play: Play, call: int, position: int, request: dict[str, Any]) -> int:
-    """The number of the tool run that answers one of a reply's tool calls."""
+async def run_tool(
+    play: Play, call: int, position: int, request: dict[str, Any], structured: bool = False
+) -> int:
+    """The number of the tool run that answers one of a reply's tool calls.
+
+    `call` is negative for a program's own call, which no reply asked for. `structured` keeps a
+    structured result beside the message.
+    """
     if play.ending is not None:
         raise play.ending
-    recorder = play.recorder
-    recorded = recorder.recorded_run(call, position)
-    try:
-        mounted, arguments = _bind(play, request["function"])
-    except _Mistake as mistake:
-        failed, text = True, f"Error: {mistake}"
-    else:
-        if mounted.tool.repeatable:
-            failed, text = await _invoke(play, mounted, arguments)
-        elif recorded is not None:
-            recorder.owed.discard((call, position))
-            return recorded
-        else:
-            failed, text = await _invoke_once(play, mounted, arguments, call, position)
-    # The tool ran again to rebuild its state. The model sees what it saw before.
-    if recorded is not None and recorder.history.tool_runs[recorded].failed == failed:
+    recorder, function = play.recorder, request["function"]
+    history, recorded = recorder.history, recorder.recorded_run(call, position)
+    if (mounted := play.toolbox.tools.get(function["name"])) is None:
+        name, offered = shorten(function["name"], 100), ", ".join(play.toolbox.tools) or "none"
+        output = mistake(f"there is no tool named {name!r}. The tools are: {offered}")
+    elif isinstance(work := _bind(play, mounted, function["arguments"]), Output):
+        output = work
+    elif mounted.tool.repeatable:
+        output = await _invoke(play, mounted, work)
+        if call < 0 and len(history.calls) > history.earlier_calls:
+            recorded = None  # This attempt has gone live, so the record may be of another episode.
+    elif recorded is not None:
+        recorder.owed.discard((call, position))
         return recorded
-    content = _cut(text, play.job.limits.tool_result_bytes)
+    else:
+        output = await _invoke_once(play, mounted, work, call, position)
+
+    output = within(play.job.limits, output)
+    content = chat_content(output)
     body = jsontext.encode({"role": "tool", "content": content, "tool_call_id": request["id"]})
-    return recorder.tool_run(ToolRun(call, position, failed, body))
+    if recorded is not None:
+        # The tool ran again to rebuild its state. The model sees what it saw before.
+        before = history.tool_runs[recorded]
+        is_strict = play.job.agent.replay == "strict"
+        if before.failed == output.failed and (not is_strict or before.body == body):
+            return recorded
+    kept = output.structured if structured else None
+    return recorder.tool_run(ToolRun(call, position, output.failed, body, kept))
 
 
-def _bind(play: Play, function: dict[str, Any]) -> tuple[Mounted, dict[str, Any]]:
-    name, text, limits = function["name"], function["arguments"], play.job.limits
-    if (mounted := play.toolbox.tools.get(name)) is None:
-        offered = ", ".join(play.toolbox.tools) or "none"
-        raise _Mistake(f"there is no tool named {shorten(name, 100)!r}. The tools are: {offered}")
-    tool, data = mounted.tool, text.strip().encode() or b"{}"
+def _bind(play: Play, mounted: Mounted, text: str) -> _Work | Output:
+    """The call, ready to run, or what is wrong with it."""
+    tool, limits, data = mounted.tool, play.job.limits, text.strip().encode() or b"{}"
     try:
-        parsed = play.services.user.inline(
-            play.attempt.lease, play.scope, tool.arguments.model_validate_json, data
-        )
-    except ValidationError as error:
-        raise _Mistake(f"bad arguments for {name}: {complaints(error)}") from None
+        if isinstance(tool, Tool):
+            arguments = play.services.user.inline(play.attempt.lease, play.scope, tool.bind, data)
+        elif not isinstance(from_json(data, allow_inf_nan=False), dict):
+            return mistake(f"bad arguments for {tool.name}: Input should be an object")
     except Exception as error:
-        raise _Mistake(f"bad arguments for {name}: {describe(error)}") from None
+        return bad_arguments(tool.name, error)
     deep = limits.nesting
     if jsontext.may_nest_beyond(data, deep) and jsontext.nested_beyond(from_json(data), deep):
-        raise _Mistake(too_deep("the argument", limits))
-    values = parsed.__dict__
-    return mounted, {parameter: values[field] for field, parameter in tool.parameters.items()}
+        return mistake(too_deep("the argument", limits))
+    if mounted.keeper is not None:
+        return partial(_call_elsewhere, play, mounted.keeper, tool.name, data)
+    assert isinstance(tool, Tool)
+    return partial(_call_here, play, mounted.toolset, tool, arguments)
 
 
-async def _invoke(play: Play, mounted: Mounted, arguments: dict[str, Any]) -> tuple[bool, str]:
-    method, seconds = mounted.tool.method, play.timeout("tool")
+async def _call_here(
+    play: Play, toolset: object, tool: Tool, arguments: dict[str, Any], scope: Scope
+) -> Output:
+    sooner = scope if scope.at < play.scope.at else play.scope
+    return output_of(await play.call(tool.method, toolset, sooner, arguments))
+
+
+async def _call_elsewhere(
+    play: Play, keeper: Keeper, name: str, arguments: bytes, scope: Scope
+) -> Output:
+    if not keeper.is_ready:
+        stage = play.scope
+        stage.pause()  # A restart uses up none of the agent's time.
+        scope.pause()
+        try:
+            await keeper.make_ready(play.timeout("setup"))
+        finally:
+            stage.resume()
+            scope.resume()
+    return await keeper.connection.call(play, name, arguments)
+
+
+async def _invoke(play: Play, mounted: Mounted, work: _Work) -> Output:
+    name, seconds = mounted.tool.name, play.timeout("tool")
     try:
         with Scope(play.services.clock, seconds) as scope:
-            sooner = scope if scope.at < play.scope.at else play.scope
-            return False, _as_text(await play.call(method, mounted.toolset, sooner, arguments))
+            return await work(scope)
     except Expired:
-        return True, f"Error: {method.name} did not finish in {seconds:g} s"
+        if mounted.keeper is not None:
+            mounted.keeper.suspect(seconds)
+        return mistake(f"{name} did not finish in {seconds:g} s")
+    except ToolsetDown as down:
+        raise play.end(Fault("tool", f"{name}: {down}")) from None
     except InfrastructureError as error:
-        raise play.end(Fault("tool", f"{method.name}: {user_traceback(error)}")) from None
+        raise play.end(Fault("tool", f"{name}: {user_traceback(error)}")) from None
+    except Fault as fault:  # Of the runtime that the tool asked for.
+        raise play.end(fault) from None
     except BaseException as error:
         task = asyncio.current_task()
         if isinstance(error, GeneratorExit) or task is None or task.cancelling():
             raise
-        return True, f"Error: {describe(error)}"
+        return mistake(describe(error))
 
 
 async def _invoke_once(
-    play: Play, mounted: Mounted, arguments: dict[str, Any], call: int, position: int
-) -> tuple[bool, str]:
-    if (call, position) in play.recorder.owed or play.wire.history_lost:
-        name = mounted.tool.method.name
+    play: Play, mounted: Mounted, work: _Work, call: int, position: int
+) -> Output:
+    owed = play.recorder.owed
+    # A program's own call may be an earlier attempt's, with arguments that came out differently.
+    if (call, position) in owed or (call < 0 and owed) or play.wire.history_lost:
+        name = mounted.tool.name
         message = f"the unrepeatable tool {name} may have run in an attempt that was lost"
         raise play.end(Fault("tool", message, "unrepeatable"))
     scope = play.scope
@@ -102,30 +144,6 @@ async def _invoke_once(
             await play.stored()
         finally:
             scope.resume()
-        return await _invoke(play, mounted, arguments)
+        return await _invoke(play, mounted, work)
     finally:
         play.unrepeatable -= 1
-
-
-def _as_text(result: object) -> str:
-    if isinstance(result, str):
-        return result
-    if isinstance(result, bytes | bytearray):
-        return result.decode(errors="replace")
-    if result is None:
-        return ""
-    # The standard encoder lets half a surrogate pair through, for `_cut` to replace.
-    plain = to_jsonable_python(result, fallback=_plain)
-    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
-
-
-def _plain(value: Any) -> object:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _cut(text: str, limit: int) -> str:
-    kept = encodable(text[: limit + 1])
-    if len(kept) * 4 <= limit or len(data := kept.encode()) <= limit:
-        return kept
-    kept = data[:limit].decode(errors="ignore")
-    return f"{kept}\n[cut: {len(text) - len(kept):,} more characters; limit 'tool_result_bytes']"
