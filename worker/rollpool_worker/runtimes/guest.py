@@ -16,6 +16,7 @@ import stat
 import struct
 import sys
 import time
+import warnings  # noqa: F401 (os.execvpe imports it, and by then the files may have changed)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,7 +95,13 @@ class Guest:
     # Requests.
 
     def do_configure(
-        self, number: int, env: dict[str, str], limits: dict[str, int], confined: bool, out: int
+        self,
+        number: int,
+        env: dict[str, str],
+        limits: dict[str, int],
+        confined: bool,
+        writable: list[str],
+        out: int,
     ) -> None:
         """Writes the working folder to `out`."""
         os.environ.update(env)
@@ -107,9 +114,7 @@ class Guest:
             os.chdir(folder)
         here = os.environ["PWD"] = os.getcwd()
         self.limits, self.confined_to = limits, here if confined else None
-        self.folders = [here] if confined else [here, "/tmp", "/var/tmp", "/dev/shm"]
-        if not confined and os.environ.pop("ROLLPOOL_OWN_ROOT", None):
-            self.folders = ["/", "/dev/shm"]
+        self.folders = list({os.path.abspath(folder) for folder in writable})
         if "disk" in limits:
             self.disk_at_start = disk_usage(self.folders)
         os.write(out, os.fsencode(here))
@@ -189,6 +194,8 @@ class Guest:
         else:
             if not pid:
                 be_child(files, work)
+            # An old command whose pid has come round again must not stand for this one.
+            self.sessions = {old: leader for old, leader in self.sessions.items() if leader != pid}
             self.running[pid], self.sessions[number] = (number, files[2]), pid
         os.close(files[0])
         os.close(files[1])
@@ -247,11 +254,16 @@ class Guest:
             if time.monotonic() > deadline:
                 return False
             doomed: set[int] = set()
+            groups: set[int] = set()
+            spared = {0, 1, os.getpgrp()}
             for member in family():
                 if member.parent in doomed or chosen(member):
                     doomed.add(member.pid)
-                    if member.session not in {pid for pid, _ in self.marked} and member.session:
-                        attempt(kill_group, member.group)
+                    groups.add(member.group)
+                else:
+                    spared.add(member.group)
+            for whole in groups - spared:  # All at once, which no fork can outrun.
+                attempt(os.killpg, whole, signal.SIGKILL)
             for pid in doomed:
                 attempt(os.kill, pid, signal.SIGKILL)
             quiet_rounds = 0 if doomed else quiet_rounds + 1
@@ -322,12 +334,6 @@ def family() -> "Iterator[Member]":
             if (member := attempt(Member, pid)) and not member.dead:
                 queue.append(pid)
                 yield member
-
-
-def kill_group(group: int) -> None:
-    """All at once, which no fork can outrun."""
-    if group > 1 and group != os.getpgrp():
-        os.killpg(group, signal.SIGKILL)
 
 
 def be_child(files: tuple[int, ...], work: "Callable[[], int]") -> "NoReturn":

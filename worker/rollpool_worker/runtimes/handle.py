@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -39,7 +38,6 @@ class Tenancy:
             raise play.end(Fault("runtime", str(error), "unfit")) from None
         self._local = self.runtime if isinstance(self.runtime, LocalRuntime) else None
         if self._local is not None:
-            self._local.began = time.time()
             earlier = play.attempts > 1 or play.recorder.history.interruptions
             self._local.is_retry = bool(earlier or play.wire.history_lost)
         self.fault: Fault | None = None
@@ -121,6 +119,7 @@ class Tenancy:
                 async with contextlib.AsyncExitStack() as turn:
                     self._tried = True
                     if local is not None:
+                        local.folder.mkdir(parents=True)
                         await local.prepare(self._sandbox)
                         scope.pause()
                         await self._site.budget.take(need := Amounts.of(self._sandbox))

@@ -40,6 +40,10 @@ def note_undo(folder: Path, command: list[str]) -> None:
     (folder / "undo").write_text(json.dumps(command))
 
 
+def drop_undo(folder: Path) -> None:
+    (folder / "undo").unlink(missing_ok=True)
+
+
 def note_workdir(folder: Path, workdir: Path) -> None:
     (folder / "workdir").unlink(missing_ok=True)
     (folder / "workdir").symlink_to(workdir)

@@ -9,6 +9,7 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,17 +28,20 @@ if TYPE_CHECKING:
     from rollpool_worker.runtimes.site import Site
 
 GUEST = os.path.realpath(guest.__file__)
-PYTHON_FLAGS = ["-I", "-S", "-B"]
+PYTHON_FLAGS = ["-I", "-S", "-B", "-X", "utf8"]
 _EXIT_S = 10.0
 
 
 class LocalRuntime(Runtime):
     name: ClassVar[str]
+    writable: ClassVar[tuple[str, ...]] = (".",)
+    """The folders inside that count towards the disk limit."""
     folder: Path
     """This sandbox's own, within the node's. It is removed even if the worker is killed."""
 
-    def __init__(self, site: Site, began: float = 0.0, is_retry: bool = False) -> None:
-        self.site, self.began, self.is_retry = site, began, is_retry
+    def __init__(self, site: Site) -> None:
+        self.site, self.began = site, time.time()
+        self.is_retry = False
         self.folder = site.new_folder_name()
         self._launcher: subprocess.Popen[bytes] | None = None
         self._link: Link | None = None
@@ -50,7 +54,7 @@ class LocalRuntime(Runtime):
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         """Start the guest with `spawn`, and return the connection to it."""
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, sandbox: Sandbox) -> dict[str, str]:
         return {"LANG": "C.UTF-8"}
 
     def limits(self, sandbox: Sandbox) -> dict[str, int]:
@@ -61,20 +65,34 @@ class LocalRuntime(Runtime):
         }
         return {name: limit for name, limit in asked.items() if limit}
 
+    def shares_network(self, sandbox: Sandbox) -> bool:
+        return not self.isolated or (
+            sandbox.network == "open" and not (sandbox.allow or sandbox.block)
+        )
+
+    def check_mounts(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            if not os.path.exists(path):
+                raise UsageError(f"the mount {path} does not exist on {socket.gethostname()}")
+            if self.site.folder.resolve().is_relative_to(os.path.realpath(path)):
+                raise UsageError(
+                    f"showing {path} in the sandbox would expose the pool's own folder, "
+                    f"{self.site.folder}. Mount less, or give the pool a TMPDIR elsewhere."
+                )
+
     async def start(self, name: str, sandbox: Sandbox) -> None:
-        self.folder.mkdir(parents=True)
         self._link = link = Link(await self.launch(name, sandbox))
         ours, theirs = os.pipe()
         try:
-            settings = self.environment(), self.limits(sandbox), not self.isolated
-            await link.ask("configure", *settings, files=[theirs])
+            settings = self.environment(sandbox), self.limits(sandbox), not self.isolated
+            await link.ask("configure", *settings, self.writable, files=[theirs])
             os.set_blocking(ours, False)
             self.workdir = os.fsdecode(os.read(ours, 4096))
         except InfrastructureError:
             raise await self.failure_to_start() from None
         finally:
             os.close(ours)
-        if self.isolated and not shares_network(sandbox):
+        if not self.shares_network(sandbox):
             self._gateway = Gateway(link)
             if sandbox.network != "closed" and (sandbox.allow or sandbox.block):
                 await link.ask("setenv", await self._gateway.open_proxy(Policy(sandbox)))
@@ -90,6 +108,8 @@ class LocalRuntime(Runtime):
             ):
                 leftovers.kill_tree(self._launcher.pid)
                 await exited(self._launcher, _EXIT_S)
+            if self._launcher is not None and self._launcher.returncode == 0:
+                leftovers.drop_undo(self.folder)  # It has cleared up after itself.
         finally:
             await asyncio.to_thread(leftovers.clear, self.folder)
 
@@ -173,8 +193,23 @@ def worker_mark() -> dict[str, str]:
     return {WORKER_VARIABLE: os.environ.get(WORKER_VARIABLE, "")}
 
 
-def shares_network(sandbox: Sandbox) -> bool:
-    return sandbox.network == "open" and not (sandbox.allow or sandbox.block)
+def python_environment() -> dict[str, str]:
+    """What Python itself may need in order to start, as on many clusters."""
+    return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+
+
+def no_images(runtime: str, image: str) -> str:
+    return (
+        f"the task needs the image {image!r}, which the runtime {runtime!r} cannot run. "
+        "Use the runtime 'docker' or 'apptainer'."
+    )
+
+
+def needs_image(runtime: str) -> str:
+    return (
+        f"the runtime {runtime!r} needs an image. Give the task or the agent "
+        "sandbox=rp.Sandbox(image=...)."
+    )
 
 
 def find_program(runtime: str, names: Sequence[str], way_out: str) -> str:

@@ -16,7 +16,13 @@ from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Process, Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes import leftovers
-from rollpool_worker.runtimes.local import GUEST, PYTHON_FLAGS, LocalRuntime
+from rollpool_worker.runtimes.local import (
+    GUEST,
+    PYTHON_FLAGS,
+    LocalRuntime,
+    no_images,
+    python_environment,
+)
 
 _ATTEMPT_VARIABLE = "ROLLPOOL_ATTEMPT"
 
@@ -31,9 +37,9 @@ class Subprocess(LocalRuntime):
         if sandbox.image is not None:
             raise UsageError(no_images(self.name, sandbox.image))
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, sandbox: Sandbox) -> dict[str, str]:
         temporary = self._path / ".tmp"
-        return super().environment() | {
+        return super().environment(sandbox) | {
             "PATH": os.pathsep.join(
                 [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
             ),
@@ -54,9 +60,7 @@ class Subprocess(LocalRuntime):
         (self._path / ".tmp/home").mkdir(parents=True)
         (self._path / ".tmp/.gitignore").write_text("*\n")
         command = [sys.executable, *PYTHON_FLAGS, GUEST]
-        env = {_ATTEMPT_VARIABLE: self._token}
-        if "LD_LIBRARY_PATH" in os.environ:  # Python itself may need it, as on many clusters.
-            env["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+        env = python_environment() | {_ATTEMPT_VARIABLE: self._token}
         return self.spawn(command, env, str(self._path))
 
     async def background(
@@ -85,13 +89,6 @@ class Subprocess(LocalRuntime):
         if holder is not None and holder < self._token:
             await asyncio.to_thread(_kill_attempt, holder)
             await asyncio.to_thread(leftovers.release, self._path, holder)
-
-
-def no_images(runtime: str, image: str) -> str:
-    return (
-        f"the task needs the image {image!r}, which the runtime {runtime!r} cannot run. "
-        "Use the runtime 'docker' or 'apptainer'."
-    )
 
 
 def _kill_attempt(token: str) -> None:

@@ -1,0 +1,75 @@
+"""The `apptainer` runtime: containers with no daemon, as HPC clusters have them."""
+
+import asyncio
+import hashlib
+import os
+import re
+import socket
+from pathlib import Path
+
+from rollpool_episode.errors import InfrastructureError
+from rollpool_episode.runtime import Sandbox
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.runtimes import leftovers, toolkit
+from rollpool_worker.runtimes.local import LocalRuntime, call, find_program, needs_image
+from rollpool_worker.runtimes.site import locked
+
+_TRANSPORT = re.compile(r"[a-z-]+://|(docker-archive|docker-daemon|oci-archive|oci):")
+
+
+class Apptainer(LocalRuntime):
+    name = "apptainer"
+    isolated = True
+    writable = (".", "/tmp", "/var/tmp", "/home", "/dev/shm")
+
+    def check(self, sandbox: Sandbox) -> None:
+        self._program = find_program(
+            self.name, ["apptainer"], "Install it, or load its module before the worker starts."
+        )
+        self.check_mounts(sandbox.mounts)
+
+    async def prepare(self, sandbox: Sandbox) -> None:
+        """Images are kept unpacked, so that a start needs neither FUSE nor unpacking."""
+        if sandbox.image is None:
+            raise UsageError(needs_image(self.name))
+        self._toolkit = await toolkit.provide(self.site)
+        source = sandbox.image
+        if not (source.endswith(".sif") or _TRANSPORT.match(source)):
+            source = f"docker://{source}"
+        cache = Path(os.environ.get("ROLLPOOL_IMAGE_CACHE") or self.site.folder / "images")
+        self._image = cache.absolute() / hashlib.sha256(source.encode()).hexdigest()[:32]
+        if not self._image.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            async with locked([self._image.with_suffix(".lock")]):
+                if not self._image.exists():
+                    await self._unpack(source)
+
+    async def _unpack(self, source: str) -> None:
+        scratch = self._image.with_suffix(".draft")
+        await asyncio.to_thread(leftovers.remove_tree, scratch)  # A dead worker's.
+        scratch.mkdir()
+        try:
+            env = {"APPTAINER_CACHEDIR": str(scratch), "APPTAINER_TMPDIR": str(scratch)}
+            command = [self._program, "--quiet", "build", "--sandbox", f"{scratch}/image", source]
+            if said := await call(command, self.folder / "log", env | dict(os.environ)):
+                raise InfrastructureError(f"apptainer cannot get {source!r}: {said}")
+            (scratch / "image").rename(self._image)
+        finally:
+            await asyncio.to_thread(leftovers.remove_tree, scratch)
+
+    async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
+        for part in ("overlay", "scratch", "home"):
+            (self.folder / part).mkdir()
+        command = [
+            *(self._program, "--quiet", "exec", "--userns", "--containall", "--no-init"),
+            *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd", "--cwd=/"),
+            *([] if self.shares_network(sandbox) else ["--net", "--network=none"]),
+            *(f"--overlay={self.folder}/overlay", f"--workdir={self.folder}/scratch"),
+            *(f"--home={self.folder}/home:/home/agent", "--hostname=sandbox"),
+            f"--bind={self._toolkit}:{toolkit.INSIDE}:ro",
+            *(f"--bind={path}:{path}:ro" for path in sandbox.mounts),
+            *(str(self._image), *toolkit.COMMAND),
+        ]
+        # None of the worker's variables: APPTAINER_BIND and its like would widen the sandbox.
+        env = {"PATH": os.environ.get("PATH", os.defpath), "APPTAINER_CONFIGDIR": str(self.folder)}
+        return self.spawn(command, env, str(self.folder))

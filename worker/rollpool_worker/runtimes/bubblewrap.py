@@ -1,0 +1,105 @@
+"""The `bubblewrap` runtime: this machine's programs, with private files, processes and network."""
+
+import functools
+import glob
+import importlib.util
+import os
+import socket
+import sys
+from pathlib import Path
+
+from rollpool_episode.runtime import Sandbox
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.runtimes.local import (
+    GUEST,
+    PYTHON_FLAGS,
+    LocalRuntime,
+    find_program,
+    no_images,
+    python_environment,
+)
+
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"]
+# Only what programs need to run. The rest of /etc may hold secrets.
+_ETC = [
+    *("alternatives", "ld.so.*", "passwd", "group", "nsswitch.conf", "hosts", "resolv.conf"),
+    *("localtime", "os-release", "protocols", "services", "mime.types", "terminfo", "fonts"),
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
+    *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "java*", "python3*", "perl"),
+]
+_OUR_PACKAGES = ["rollpool", "rollpool_episode", "rollpool_protocol", "rollpool_worker"]
+_THREADS_PER_PROCESS = 16
+
+
+class Bubblewrap(LocalRuntime):
+    name = "bubblewrap"
+    isolated = True
+    writable = ("/", "/dev/shm")
+
+    def check(self, sandbox: Sandbox) -> None:
+        if sandbox.image is not None:
+            raise UsageError(no_images(self.name, sandbox.image))
+        self._program = find_program(
+            self.name, ["bwrap"], "Install it, as with `apt-get install bubblewrap` on Linux."
+        )
+        self.check_mounts([*_shown_paths(), *sandbox.mounts])
+
+    def environment(self, sandbox: Sandbox) -> dict[str, str]:
+        shown = [*_SYSTEM, *_shown_paths(), *sandbox.mounts]
+        path = [os.path.dirname(sys.executable), *os.get_exec_path(), "/usr/bin", "/bin"]
+        visible = [entry for entry in path if any(map(Path(entry).is_relative_to, shown))]
+        return super().environment(sandbox) | {
+            "PATH": os.pathsep.join(dict.fromkeys(visible)),
+            "HOME": "/home/agent",
+            "TMPDIR": "/tmp",
+        }
+
+    def limits(self, sandbox: Sandbox) -> dict[str, int]:
+        # The kernel counts threads. In a user namespace it counts this sandbox's alone.
+        threads = {"threads": sandbox.processes * _THREADS_PER_PROCESS} if sandbox.processes else {}
+        return super().limits(sandbox) | threads
+
+    async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
+        root, shm = self.folder / "root", self.folder / "shm"
+        for folder in (root / "workspace", root / "tmp", root / "home/agent", shm):
+            folder.mkdir(parents=True)
+        command = [
+            *(self._program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
+            *(["--share-net"] if self.shares_network(sandbox) else []),
+            *("--die-with-parent", "--as-pid-1", "--hostname", "sandbox"),
+            *("--bind", str(root), "/", "--proc", "/proc", "--dev", "/dev"),
+            *("--bind", str(shm), "/dev/shm", "--remount-ro", "/dev"),
+            *_system_arguments(),
+            *(word for path in sandbox.mounts for word in ("--ro-bind", path, path)),
+            *("--ro-bind", GUEST, "/.rollpool/guest.py", "--chdir", "/workspace"),
+            *(os.path.realpath(sys.executable), *PYTHON_FLAGS, "/.rollpool/guest.py"),
+        ]
+        return self.spawn(command, python_environment())
+
+
+@functools.cache
+def _shown_paths() -> list[str]:
+    """The worker's Python, so that its programs and packages work inside."""
+    paths = {sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)}
+    paths.update(p for p in sys.path if p.endswith("-packages") and os.path.isdir(p))
+    for package in _OUR_PACKAGES:  # An editable install keeps them elsewhere.
+        if spec := importlib.util.find_spec(package):
+            paths.update(spec.submodule_search_locations or ())
+    shown: list[str] = []
+    for path in sorted(paths - {"/"}):
+        if not any(map(Path(path).is_relative_to, [*_SYSTEM, *shown])):
+            shown.append(path)
+    return shown
+
+
+@functools.cache
+def _system_arguments() -> list[str]:
+    arguments: list[str] = []
+    for path in _SYSTEM:
+        is_link = os.path.islink(path)
+        arguments += ["--symlink", os.readlink(path)] if is_link else ["--ro-bind-try", path]
+        arguments.append(path)
+    etc = [path for pattern in _ETC for path in glob.glob(f"/etc/{pattern}")]
+    for path in [*etc, *_shown_paths()]:
+        arguments += ["--ro-bind-try", path, path]
+    return arguments
