@@ -6,10 +6,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rollpool.cli import options
+from rollpool.cli import options, players
 from rollpool.client.connection import PATIENCE_S, Remote
 from rollpool_episode.agent import Agent
 from rollpool_episode.errors import complaints
+from rollpool_episode.harness import Harness
+from rollpool_episode.runtime import Runtime
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
 
@@ -31,6 +33,13 @@ class Flags:
     settings: Pairs
     max_turns: int | None
     max_tokens: int | None
+    harness: str | None
+    command: str | None
+    acp: bool
+    skills: tuple[str, ...]
+    runtime: str
+    sandbox: Pairs
+    others: Pairs
     timeouts: Pairs
     retries: Pairs
     limits: Pairs
@@ -58,9 +67,11 @@ class Flags:
             shown = self.api_key_env if self.api_key_env.isupper() else "that variable"
             raise UsageError(f"--api-key-env: {shown} is not set. Export the key in it.")
         urls = [_STAND_IN_URL] if self.local else list(self.base_url)
+        player = self._player()
         try:
             return Agent.model_validate(
                 {
+                    **player,
                     "model": self.model,
                     "base_url": urls[0] if len(urls) == 1 else urls,
                     "api_key_env": self.api_key_env,
@@ -77,6 +88,26 @@ class Flags:
             raise UsageError(complaints(error)) from None
         except ValueError as error:
             raise UsageError(f"--limit: {error}") from None
+
+    def _player(self) -> dict[str, object]:
+        if self.command is not None and self.harness is not None:
+            raise UsageError("--command names the harness itself, so leave out --harness.")
+        if self.acp and self.command is None:
+            raise UsageError("--acp needs the agent's program: add --command 'PROGRAM ARGS'.")
+        runtime = players.choose("runtime", self.runtime, Runtime)  # type: ignore[type-abstract]
+        harness: str | Harness
+        if self.command is None:
+            harness = players.choose("harness", self.harness or "tools", Harness)  # type: ignore[type-abstract]
+        else:
+            on_host = runtime == "subprocess"
+            harness = players.command(self.command, self.acp, on_host, self.broker is not None)
+        return {
+            "harness": harness,
+            "skills": list(self.skills),
+            "runtime": runtime,
+            "sandbox": players.sandbox(self.sandbox),
+            **players.other_settings(self.others),
+        }
 
     def target(self) -> Remote | NodeSettings:
         if self.broker is None:

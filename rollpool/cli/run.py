@@ -35,6 +35,29 @@ _COUNT = click.IntRange(1)
 @pairs_option("--set", "settings", "FIELD=VALUE", "A setting of the taskset.")
 @click.option("--max-turns", type=_COUNT, metavar="N", help="Most model calls in a rollout.")
 @click.option("--max-tokens", type=_COUNT, metavar="N", help="Most tokens in one reply.")
+@click.option(
+    "--harness",
+    metavar="NAME",
+    help="tools, bash, file.py:Class or module:Class.  [default: tools]",
+)
+@click.option("--command", metavar="'PROGRAM ARGS'", help="Run this agent program as the harness.")
+@click.option("--acp", is_flag=True, help="The program speaks the Agent Client Protocol.")
+@click.option("--skill", "skills", multiple=True, metavar="DIR", help="Give the agent a skill.")
+@click.option(
+    "--runtime",
+    default="subprocess",
+    show_default=True,
+    metavar="NAME",
+    help="subprocess, bubblewrap, docker, apptainer, file.py:Class or module:Class.",
+)
+@pairs_option("--sandbox", "sandbox", "FIELD=VALUE", "Such as network=closed or memory_bytes=2GiB.")
+@pairs_option(
+    "--agent",
+    "others",
+    "FIELD=VALUE",
+    "Another setting of the agent: api, max_input_tokens, max_output_tokens, max_total_tokens, "
+    "replay, train_helpers or session_header.",
+)
 @pairs_option(
     "--timeout",
     "timeouts",

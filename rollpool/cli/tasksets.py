@@ -31,12 +31,12 @@ def resolve(name: str, settings: dict[str, str]) -> Taskset[Task]:
     if not colon:
         source, class_name = name, ""
     if source.endswith(".py"):
-        module = _import_file(Path(source))
+        module = import_file(Path(source))
     elif colon:
-        module = _import(source)
+        module = import_module(source)
     else:
         raise UsageError(
-            f"there is no taskset named {name!r}.{_nearest(name, BUILT_IN)} Give one of "
+            f"there is no taskset named {name!r}.{nearest(name, BUILT_IN)} Give one of "
             f"{', '.join(BUILT_IN)}, a data file, file.py:Class or module:Class."
         )
     return _configure(_find_class(module, source, class_name), settings)
@@ -48,11 +48,13 @@ def _looks_like_data(name: str) -> bool:
     return Path(name).suffix.lower() in SUFFIXES
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"there is no file {path}.")
     path = path.resolve()
     name = path.stem
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]  # It holds the harness as well.
     # Under its own name, its neighbours can import it. That is no good if the name is taken.
     taken = not name.isidentifier() or name in sys.modules or name in sys.stdlib_module_names
     if taken or ((other := importlib.util.find_spec(name)) and other.origin != str(path)):
@@ -68,7 +70,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import(name: str) -> ModuleType:
+def import_module(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} is neither a module's name nor a file that ends in .py.")
     if not name.startswith("rollpool."):
@@ -101,7 +103,7 @@ def _configure(cls: type[Taskset[Task]], settings: dict[str, str]) -> Taskset[Ta
     for field in settings:
         if field not in cls.model_fields:
             raise UsageError(
-                f"{cls.__name__} has no setting {field!r}.{_nearest(field, cls.model_fields)} "
+                f"{cls.__name__} has no setting {field!r}.{nearest(field, cls.model_fields)} "
                 f"Its settings are: {', '.join(cls.model_fields) or 'none'}."
             )
     values: dict[str, Any] = dict(settings)
@@ -119,6 +121,6 @@ def _configure(cls: type[Taskset[Task]], settings: dict[str, str]) -> Taskset[Ta
         raise UsageError(f"{cls.__name__} failed: {user_traceback(error)}") from None
 
 
-def _nearest(word: str, known: Collection[str]) -> str:
+def nearest(word: str, known: Collection[str]) -> str:
     matches = difflib.get_close_matches(word, known, n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -156,6 +156,8 @@ class Rollout:
             await play.toolbox.start(await invoke(play.task.toolsets), invoke)
         if plan.setup is not None:
             await play.call(plan.setup, play.task, scope)
+        if plan.has_toolsets:
+            await play.toolbox.start_in_runtime(invoke, play.open_runtime)
         if play.tenancy is not None:
             await play.tenancy.before_agent()
 

@@ -154,9 +154,11 @@ def _either_way(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
                 return await method(self, *arguments, **options)
 
         try:
-            asyncio.get_running_loop()
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             return asyncio.run_coroutine_threadsafe(watched(), self._loop).result()
+        if loop is not self._loop:  # The `def` has started a loop of its own.
+            return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(watched(), self._loop))
         return watched()
 
     return call

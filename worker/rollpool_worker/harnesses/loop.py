@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from rollpool_episode import jsontext
-from rollpool_episode.task import opening_messages
 from rollpool_protocol.events import ROOT
 from rollpool_worker.faults import Fault
 from rollpool_worker.rollout.pipeline import call_model
@@ -12,10 +11,10 @@ from rollpool_worker.rollout.play import Play
 from rollpool_worker.rollout.tools import run_tool
 
 
-async def play_with_tools(play: Play) -> None:
+async def play_with_tools(play: Play, opening: list[dict[str, Any]]) -> None:
     recorder, history = play.recorder, play.recorder.history
     node = ROOT
-    for message in opening_messages(play.task):
+    for message in opening:
         node = recorder.node(node, jsontext.encode(message))
     while True:
         try:

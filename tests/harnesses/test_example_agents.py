@@ -1,0 +1,77 @@
+"""The examples, run as their docstrings say. `.ci/install-agents` installs the programs."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import rollpool as rp
+from support.agents import steps
+from support.model import calls
+from support.processes import rollpool
+from support.quiz import tool_results
+
+pytestmark = pytest.mark.heavy
+ROOT = Path(__file__).parents[2]
+SORT = "sort words.txt > sorted.txt"
+
+
+@pytest.fixture
+def play(model, tmp_path):
+    def play(folder, taskset, *flags):
+        programs = ROOT / ".tools" / folder
+        if not programs.is_dir():
+            pytest.skip(f"{programs} is missing: run .ci/install-agents")
+        done = rollpool(
+            *("run", f"examples/agents/chores.py:{taskset}", "-n", 1, "--workers", 1, *flags),
+            *("--model", "m", "--base-url", model.url, "--out", tmp_path),
+            env={"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"},
+            cwd=ROOT,
+        )
+        assert done.returncode == 0, done.stderr
+        [trace] = rp.read_traces(tmp_path / "traces.jsonl")
+        return trace
+
+    return play
+
+
+def count_bolts(request):
+    """Calls the task's tool by whatever name the agent offers it, and repeats its result."""
+    if request.turn > 1:
+        return "412" if "412" in str(request.messages[-1]["content"]) else "no result"
+    names = [tool["function"]["name"] for tool in request.body["tools"]]
+    return calls((next(name for name in names if name.endswith("count")), {"item": "bolts"}))
+
+
+def test_the_openai_agents_sdk_uses_the_toolset_over_mcp(play, model):
+    model.script = count_bolts
+    trace = play("openai-agents/bin", "Stock", "--command", "python examples/agents/sdk_agent.py")
+    assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])
+
+
+MINI = ("mini-swe-agent/bin", "Sorting", "--harness", "examples/agents/mini_swe.py:MiniSwe")
+
+
+def test_mini_swe_agent_works_in_the_runtime(play, model):
+    submit = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+    model.script = steps(("bash", {"command": SORT}), ("bash", {"command": submit}))
+    trace = play(*MINI)
+    assert (trace.reward, trace.stop_reason, len(trace.calls)) == (1, "completed", 2)
+    assert trace.branches == []
+
+
+CODEX = ("--harness", "examples/agents/codex_cli.py:Codex")
+
+
+def test_codex_works_in_the_runtime_until_a_limit_stops_it(play, model):
+    model.script = lambda request: calls(("exec_command", {"cmd": SORT}))
+    trace = play("codex/node_modules/.bin", "Sorting", *CODEX, "--max-turns", 2)
+    assert (trace.reward, trace.stop_reason, len(trace.calls)) == (1, "max_turns", 2), tool_results(
+        trace
+    )
+
+
+def test_codex_uses_the_toolset_over_mcp(play, model):
+    model.script = count_bolts
+    trace = play("codex/node_modules/.bin", "Stock", *CODEX)
+    assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])

@@ -1,0 +1,115 @@
+"""What an `rp.Harness` is given. It serves an `async def`, and a `def` in its thread."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+from rollpool_episode import jsontext
+from rollpool_episode.command import split
+from rollpool_worker.faults import Halt
+from rollpool_worker.harnesses import program, prompts
+from rollpool_worker.rollout.play import Play
+from rollpool_worker.rollout.tools import run_tool
+
+
+class Context:
+    def __init__(
+        self, play: Play, opening: list[prompts.Message], base_url: str, port: int, secret: str
+    ) -> None:
+        self.task, self.model = play.task, play.job.agent.model
+        self.messages = copy.deepcopy(opening)
+        self.tools = copy.deepcopy(play.toolbox.schemas())
+        self.base_url, self.api_key = base_url, secret
+        self._play, self._port, self._loop = play, port, asyncio.get_running_loop()
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    @cached_property
+    def client(self) -> Any:
+        from rollpool_worker.harnesses import sdk
+
+        if (loop := _running_loop()) is None:
+            return sdk.blocking_client(self.base_url).with_options(api_key=self.api_key)
+        # A connection belongs to one loop, and a `def run` may have started its own.
+        make = sdk.async_client if loop is self._loop else sdk.new_async_client
+        return make(self.base_url).with_options(api_key=self.api_key)
+
+    def call_tool(self, tool_call_id: str) -> Any:
+        return self._on_loop(partial(self._call_tool, tool_call_id))
+
+    def open_runtime(self) -> Any:
+        return self._on_loop(self._play.open_runtime)
+
+    def environment(self) -> Any:
+        return self._on_loop(self._environment)
+
+    def run_program(
+        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, acp: bool = False
+    ) -> Any:
+        return self._on_loop(partial(self._run_program, split(command), env or {}, acp))
+
+    async def close(self) -> None:
+        """End what the harness has left running: a thread cannot be cancelled, but this can."""
+        self._closed = True
+        if self._errands:
+            for errand in self._errands:
+                errand.cancel()
+            await asyncio.wait(self._errands)
+
+    def _on_loop(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        if (loop := _running_loop()) is self._loop:
+            return work()
+        future = asyncio.run_coroutine_threadsafe(self._errand(work), self._loop)
+        return future.result() if loop is None else asyncio.wrap_future(future)
+
+    async def _errand(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        if self._closed:
+            raise Halt("its harness has ended")
+        task = asyncio.current_task()
+        assert task is not None
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        return await work()
+
+    async def _call_tool(self, tool_call_id: str) -> dict[str, Any]:
+        play = self._play
+        history = play.recorder.history
+        for call in reversed(history.played):
+            requests = history.message(history.calls[call].reply).get("tool_calls") or ()
+            for position, request in enumerate(requests):
+                if request["id"] == tool_call_id:
+                    run = await run_tool(play, call, position, request)
+                    message: dict[str, Any] = jsontext.decode(history.tool_runs[run].body)
+                    return message
+        raise KeyError(f"the model has made no tool call with the id {tool_call_id!r}")
+
+    async def _environment(self) -> dict[str, str]:
+        runtime = await self._play.open_runtime()
+        origin = await runtime.reach(self._port)
+        return await program.prepare(self._play, runtime, origin, self.api_key, self.messages)
+
+    async def _run_program(self, command: list[str], env: Mapping[str, str], acp: bool) -> None:
+        play, secret = self._play, self.api_key
+        runtime, ours = await play.open_runtime(), await self._environment()
+        text = prompts.as_text(self.messages)
+        command = [command[0], *(text if word == "{prompt}" else word for word in command[1:])]
+        talk: program.Talk = program.wait_for_exit
+        if acp:
+            play.scope.pause()
+            try:
+                module = await asyncio.to_thread(import_module, "rollpool_worker.harnesses.acp")
+            finally:
+                play.scope.resume()
+            server = program.mcp_server(ours["ANTHROPIC_BASE_URL"], secret)
+            talk = partial(module.converse, play, runtime, server, self.messages)
+        await program.run(play, command, ours | dict(env), secret, talk)
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

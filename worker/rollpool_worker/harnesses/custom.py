@@ -1,0 +1,41 @@
+"""Running an `rp.Harness`, which reaches the model through the interception server."""
+
+import asyncio
+from importlib import import_module
+
+from rollpool_episode.command import Command
+from rollpool_episode.harness import Harness
+from rollpool_worker.harnesses.context import Context
+from rollpool_worker.harnesses.prompts import Message
+from rollpool_worker.rollout.play import Play
+
+# A harness that has been refused a call gets this long to wind up, and is then ended.
+_GRACE_S = 3.0
+_clients: dict[str, asyncio.Task[None]] = {}
+
+
+async def play_with(harness: Harness, play: Play, opening: list[Message]) -> None:
+    services, scope = play.services, play.scope
+    scope.pause()
+    try:
+        server = await services.interception()
+        url = server.base_url
+        if type(harness).run is not Command.run:  # A program needs no client, and that is big.
+            if url not in _clients:
+                _clients[url] = services.spawn(asyncio.to_thread(_load_client, url))
+            await asyncio.shield(_clients[url])
+    finally:
+        scope.resume()
+    loop = asyncio.get_running_loop()
+    play.on_end = lambda: loop.call_later(_GRACE_S, scope.expire)
+    async with server.admit(play) as secret:
+        context = Context(play, opening, url, server.port, secret)
+        try:
+            await services.user.call(play.attempt.lease, scope, harness.run, context)
+        finally:
+            play.on_end = None
+            await context.close()
+
+
+def _load_client(url: str) -> None:
+    import_module("rollpool_worker.harnesses.sdk").async_client(url)

@@ -1,0 +1,107 @@
+"""An outside program in the runtime: what it is given, and what its end means."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from rollpool_episode import jsontext
+from rollpool_episode.errors import describe
+from rollpool_episode.folders import File
+from rollpool_episode.runtime import Process, Runtime
+from rollpool_episode.staging import place, put_files
+from rollpool_protocol.text import encodable, shorten
+from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.harnesses import prompts
+from rollpool_worker.harnesses.output import Excerpt
+from rollpool_worker.harnesses.skills import SKILLS
+from rollpool_worker.rollout.play import Play
+
+Talk = Callable[[Process, Excerpt], Awaitable[str | None]]
+"""Deals with a running program until it is done. Returns what went wrong, if anything."""
+
+_TAIL_BYTES = 3000  # Of each output.
+_LAST_WORDS_S = 1.0  # A process that has escaped may hold a pipe open for ever.
+_OVER_A_LIMIT = "[killed: the sandbox is over the limit"  # A runtime's note to what it kills.
+_NEVER_RAN = {
+    126: "a program cannot be executed, or its arguments are too long",
+    127: "a program was not found in the runtime: install it there, or give its absolute path",
+}
+
+
+def mcp_server(origin: str, secret: str) -> dict[str, Any]:
+    headers = {"Authorization": f"Bearer {secret}"}
+    return {"type": "http", "url": f"{origin}/mcp", "headers": headers}
+
+
+async def prepare(
+    play: Play, runtime: Runtime, origin: str, secret: str, messages: list[prompts.Message]
+) -> dict[str, str]:
+    """Write the files that a program reads, and return its variables."""
+    config = {"mcpServers": {"rollpool": mcp_server(origin, secret)}}
+    files = {
+        "ROLLPOOL_PROMPT_FILE": File("prompt.txt", prompts.as_text(messages).encode(), False),
+        "ROLLPOOL_MESSAGES_FILE": File("messages.json", jsontext.encode(messages), False),
+        "ROLLPOOL_MCP_CONFIG": File("mcp.json", jsontext.encode(config), False),
+    }
+    folder = await put_files(runtime, "task", list(files.values()))
+    env = {name: f"{folder}/{file.path}" for name, file in files.items()} | {
+        "OPENAI_BASE_URL": f"{origin}/v1",
+        "OPENAI_API_KEY": secret,
+        "ANTHROPIC_BASE_URL": origin,
+        "ANTHROPIC_API_KEY": secret,
+        "ROLLPOOL_MODEL": play.job.agent.model,
+    }
+    if play.job.skills:
+        env["ROLLPOOL_SKILLS_DIR"] = place(runtime, SKILLS)
+    return env
+
+
+async def run(
+    play: Play, command: Sequence[str], env: Mapping[str, str], secret: str, talk: Talk
+) -> None:
+    """Raises Fault if the program fails. However it ends, what it has started ends with it."""
+    name, runtime = shorten(command[0], 200), await play.open_runtime()
+    try:
+        process = await runtime.background(command, env=env)
+    except (OSError, ValueError) as error:
+        raise Fault("harness", f"{name} cannot start: {describe(error)}") from None
+    stdout, stderr = Excerpt(0, _TAIL_BYTES), Excerpt(0, _TAIL_BYTES)
+    draining = asyncio.create_task(stderr.drain(process.stderr))
+    try:
+        try:
+            problem = await talk(process, stdout)
+        finally:
+            await process.stop()
+        if problem is None:
+            return
+        await asyncio.wait([draining], timeout=_LAST_WORDS_S)
+    finally:
+        draining.cancel()
+    if play.recorder.history.played and _OVER_A_LIMIT in stderr.text():
+        # The model's commands have used the sandbox up, and the program has gone with them.
+        raise play.end(Halt("sandbox_limit"))
+    outputs = {"output": stdout.text().strip(), "error output": stderr.text().strip()}
+    tails = [f"The end of its {which}:\n{text}" for which, text in outputs.items() if text]
+    message = "\n".join([f"{name} {problem}.", *tails])
+    raise Fault("harness", encodable(message).replace(secret, "[the rollout's secret]"))
+
+
+async def wait_for_exit(process: Process, stdout: Excerpt) -> str | None:
+    process.stdin.close()
+    draining = asyncio.create_task(stdout.drain(process.stdout))
+    try:
+        if not (status := await process.wait()):
+            return None
+        await asyncio.wait([draining], timeout=_LAST_WORDS_S)
+        return exited(status)
+    finally:
+        draining.cancel()
+
+
+def exited(status: int) -> str:
+    if status in _NEVER_RAN:
+        return f"exited with status {status} ({_NEVER_RAN[status]})"
+    if status - 128 in signal.Signals.__members__.values():
+        return f"was killed by {signal.Signals(status - 128).name}"
+    return f"exited with status {status}"
