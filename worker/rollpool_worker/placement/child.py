@@ -138,7 +138,8 @@ class _Local:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout and process.stderr
         self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
-        self._process, self._stopped = process, False
+        self._process = process
+        self._stopping: asyncio.Task[None] | None = None
 
     @classmethod
     async def start(cls, command: Sequence[str], env: Mapping[str, str]) -> Process:
@@ -160,10 +161,12 @@ class _Local:
         return await self._process.wait()
 
     async def stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _stop(self) -> None:
         """As MCP asks: its input is closed, then it gets SIGTERM, then SIGKILL."""
-        if self._stopped:
-            return
-        self._stopped, process = True, self._process
+        process = self._process
         family = await asyncio.to_thread(_descendants, process.pid)  # Some leave the group.
         self.stdin.close()
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # -P: a file in the working folder must not stand in for a module. -u: prints show at once.
 _HOST = ["-P", "-u", "-m", "rollpool_worker.placement.host"]
 _OUR_PYTHON_OR_THEIRS = ["sh", "-c", 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"']
+_HUNG_S = 5.0
 _turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -116,7 +117,10 @@ class HostConnection(Connection):
     async def finish(self) -> None:
         try:
             if self._is_set_up:
+                await asyncio.wait_for(self.probe(), _HUNG_S)
                 await self._ask(messages.Finish(next(self._ids)))
+        except TimeoutError:
+            raise ToolsetDown(f"{self.label} is hung, so its teardown was not run") from None
         except ToolsetDown:
             if self.death is None:  # A runtime may well have stopped it along with the agent.
                 raise

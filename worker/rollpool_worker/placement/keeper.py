@@ -70,9 +70,17 @@ class Keeper:
             if failure := await asyncio.shield(self._mending):
                 raise ToolsetDown(failure)
 
-    def suspect(self, seconds: float) -> None:
-        """A call has overrun `seconds`. If it has hung the toolset, others must not pay for it."""
-        if self._shared and self.is_ready:
+    async def overran(self, seconds: float) -> None:
+        """Call when a call has overrun. Raises if that was because an earlier one hung the toolset.
+
+        The first to overrun is taken for the cause, and a hung toolset is then replaced.
+        """
+        connection = self.connection
+        if self._mending is not None:
+            await asyncio.shield(self._mending)
+            if connection.death is not None:
+                raise ToolsetDown(connection.death)
+        elif self._shared and connection.death is None:
             patience = min(max(seconds, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
             self._mending = asyncio.create_task(self._check(patience))
 
@@ -82,7 +90,7 @@ class Keeper:
             if (mending := self._mending) is not None:
                 mending.cancel()
                 await asyncio.wait([mending])
-            elif self.connection.death is None:
+            if self.connection.death is None:
                 await self.connection.finish()
         finally:
             await self._close("was stopped")

@@ -107,12 +107,13 @@ async def _call_elsewhere(
 async def _invoke(play: Play, mounted: Mounted, work: _Work) -> Output:
     name, seconds = mounted.tool.name, play.timeout("tool")
     try:
-        with Scope(play.services.clock, seconds) as scope:
-            return await work(scope)
-    except Expired:
-        if mounted.keeper is not None:
-            mounted.keeper.suspect(seconds)
-        return mistake(f"{name} did not finish in {seconds:g} s")
+        try:
+            with Scope(play.services.clock, seconds) as scope:
+                return await work(scope)
+        except Expired:
+            if mounted.keeper is not None:
+                await mounted.keeper.overran(seconds)
+            return mistake(f"{name} did not finish in {seconds:g} s")
     except ToolsetDown as down:
         raise play.end(Fault("tool", f"{name}: {down}")) from None
     except InfrastructureError as error:
