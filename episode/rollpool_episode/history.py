@@ -26,6 +26,7 @@ class History:
         "earlier_calls",
         "intents",
         "interruptions",
+        "last_turn",
         "parents",
         "played",
         "tip",
@@ -41,6 +42,7 @@ class History:
         self.interruptions: list[Interrupted] = []
         self.played: list[int] = []  # The calls of the last attempt, in order.
         self.earlier_calls = 0  # Calls numbered below this were made by earlier attempts.
+        self.last_turn: Call | None = None  # The last of `played` that is no helper call.
         self.tip = ROOT
 
         # An attempt that did nothing leaves the last one's conversation standing.
@@ -55,26 +57,25 @@ class History:
 
     def begin_attempt(self) -> None:
         self.played, self.earlier_calls, self.tip = [], len(self.calls), ROOT
+        self.last_turn = None
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Node):
             body = event.body
-            if event.parent == self.tip:
+            if event.parent == self.tip and not event.helper:
                 self.tip = len(self.parents)
             self.parents.append(event.parent)
             self.bodies.append(self.tool_runs[body].body if isinstance(body, int) else body)
         elif isinstance(event, Call):
-            self.played.append(len(self.calls))
             self.calls.append(event)
-            self.tip = event.reply
+            self._play(len(self.calls) - 1)
         elif isinstance(event, ToolRun):
             self.tool_runs.append(event)
         elif isinstance(event, Outcome):
             if event.tip is not None:
                 self.tip = event.tip
         elif isinstance(event, Replayed):
-            self.played.append(event.call)
-            self.tip = self.calls[event.call].reply
+            self._play(event.call)
         elif isinstance(event, ToolIntent):
             self.intents.append(event)
         else:
@@ -97,6 +98,11 @@ class History:
     def message(self, node: int) -> Message:
         message: Message = jsontext.decode(self.bodies[node])
         return message
+
+    def _play(self, index: int) -> None:
+        self.played.append(index)
+        if not (call := self.calls[index]).helper:
+            self.last_turn, self.tip = call, call.reply
 
 
 def text_of(message: Message) -> str:

@@ -18,6 +18,8 @@ class CallRecord(msgspec.Struct, frozen=True):
     tries: int
     replayed: bool
     notes: tuple[str, ...]
+    helper: bool = False  # Made with the header `x-rollpool-role: sub`.
+    trainable: bool = True
 
 
 class BranchMessage(msgspec.Struct, frozen=True):
@@ -41,6 +43,8 @@ class Usage(msgspec.Struct, frozen=True):
 
     prompt_tokens: int
     completion_tokens: int
+    helper_prompt_tokens: int = 0  # The share of helper calls in the two counts above.
+    helper_completion_tokens: int = 0
 
 
 class Transcript(msgspec.Struct, frozen=True):
@@ -77,11 +81,15 @@ def transcribe(history: History) -> Transcript:
                 tries=call.tries,
                 replayed=index < history.earlier_calls,
                 notes=call.notes,
+                helper=call.helper,
+                trainable=call.trainable,
             )
         )
     usage = Usage(
         sum(call.prompt_tokens for call in history.calls),
         sum(call.completion_tokens for call in history.calls),
+        sum(call.prompt_tokens for call in history.calls if call.helper),
+        sum(call.completion_tokens for call in history.calls if call.helper),
     )
     return Transcript(branches, calls, _recovery(history, calls), usage)
 

@@ -1,12 +1,14 @@
-"""One agent's calls to its OpenAI-compatible servers, with bounded retries."""
+"""One agent's calls to its model servers, with bounded retries."""
 
 import asyncio
+import math
 import os
 import random
 import re
 import zlib
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 from urllib.parse import quote, urlsplit
 
 from rollpool_episode import jsontext
@@ -15,15 +17,19 @@ from rollpool_episode.settings import Limits, over_limit
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Clock, Expired, Scope
+from rollpool_worker.dialects.form import Json, Malformed, Notes
 from rollpool_worker.faults import Fault
+from rollpool_worker.models.anthropic_api import AnthropicApi
+from rollpool_worker.models.api import LATE_SYSTEM, Api, Prompt, media_in
+from rollpool_worker.models.chat_api import ChatApi
 from rollpool_worker.models.http import Broken, Origin, Response, TooLarge, Unreachable
 from rollpool_worker.models.refusals import Cause, Refusal
 from rollpool_worker.models.replies import BadReply, Reply, read_reply
+from rollpool_worker.models.responses_api import ResponsesApi
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _LONGEST_RETRY_AFTER_S = 0.5, 30.0, 120.0
-_LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
-# Without these the model would be given another task, so a refusal of one is an error.
-_ESSENTIAL = {"model", "tools", "tool_choice", "response_format", "max_completion_tokens"}
+_LENGTH_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_APIS = {"chat": ChatApi(), "responses": ResponsesApi(), "anthropic": AnthropicApi()}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PLAIN_SESSION = re.compile(r"[!-~]+")
 _jitter = random.SystemRandom()  # The global generator belongs to users' code.
@@ -46,6 +52,17 @@ class _Server(NamedTuple):
     head: bytes
 
 
+@dataclass(slots=True)
+class _Draft:
+    """A request, as it changes with each refusal."""
+
+    prompt: Prompt
+    settings: Json
+    notes: Notes
+    lacking: frozenset[str]
+    guessed_length: bool = False  # Only the budget asked for a limit on the reply.
+
+
 class _Setback(Exception):
     """One try failed, and another may not."""
 
@@ -63,32 +80,60 @@ class ModelClient:
         notify: Callable[[str], None],
     ) -> None:
         self._limits, self._clock, self._notify = limits, clock, notify
-        self._key_variable = agent.api_key_env or "OPENAI_API_KEY"
+        self._api = api = _APIS[agent.api]
+        self._key_variable = agent.api_key_env or api.key_variable
         self._secrets: list[str] = []
         headers = self._headers(agent)
         urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
-        self._servers = [_server(url, headers, origin) for url in urls]
+        self._servers = [_server(url, api, headers, origin) for url in urls]
         self._session_header = (agent.session_header or "").encode()
-        self._fixed: dict[str, Any] = {"model": agent.model, **agent.sampling}
+        self._fixed_notes: Notes = []
+        try:
+            self._fixed = {"model": agent.model, **api.options(agent.sampling, self._fixed_notes)}
+        except Malformed as error:
+            raise UsageError(f"the agent's sampling does not fit its API: {error}") from None
         if agent.max_tokens is not None:
-            name = next((n for n in _LENGTH_LIMITS if n in agent.sampling), "max_tokens")
-            self._fixed[name] = agent.max_tokens
+            self._fixed[_length_name(self._fixed) or api.length_limit] = agent.max_tokens
+        self._fixes_length = _length_name(self._fixed) is not None
         self._unsupported: set[str] = set()
+        self._lacking: frozenset[str] = frozenset()
 
-    async def complete(self, caller: Caller, messages: bytes, options: dict[str, Any]) -> Reply:
-        """Raises Fault. `options` are the harness's; the agent's own settings override them."""
-        request, notes = self._request(options)
+    def length_limit(self, options: Json, longest: int | None) -> float:
+        """The most tokens that a reply to such a request can have."""
+        limit = math.inf if longest is None else longest
+        for settings in (self._fixed, options, self._api.defaults):
+            if name := _length_name(settings):
+                return min(limit, settings[name]) if type(settings[name]) is int else limit
+        return limit
+
+    async def complete(
+        self, caller: Caller, prompt: Prompt, options: Json, longest: int | None = None
+    ) -> Reply:
+        """Raises Fault. `options` are the harness's; the agent's own settings override them.
+
+        `longest` is what the rollout's budget leaves for the reply.
+        """
+        try:
+            return await self._complete(caller, self._draft(prompt, options, longest))
+        except Malformed as error:
+            message = f"the request cannot be put to the model's API: {error}"
+            raise Fault("model", message, "request_refused") from None
+
+    async def _complete(self, caller: Caller, draft: _Draft) -> Reply:
         # A group shares its prompt, so it shares a server's prefix cache.
         turn = zlib.crc32(caller.group_id.encode()) if len(self._servers) > 1 else 0
         tries = 0
         while True:
             server = self._servers[(turn + tries) % len(self._servers)]
+            notes = list(draft.notes)
             try:
-                answer = await self._try(caller, server, request, messages)
+                answer = await self._try(caller, server, self._body(draft, notes))
                 if isinstance(answer, Reply):
-                    answer.tries, answer.notes = tries + 1, answer.notes + notes
+                    answer.tries = tries + 1
+                    if notes:
+                        answer.notes = tuple(dict.fromkeys([*answer.notes, *notes]))
                     return answer
-                notes += (self._adapt(server, answer, request),)
+                self._adapt(server, answer, draft)
             except _Setback as setback:
                 tries += 1
                 text = self._redact(setback.text)
@@ -100,20 +145,32 @@ class ModelClient:
                 asked = min(_LONGEST_RETRY_AFTER_S, setback.wait_s) if setback.wait_s > 0 else 0
                 await asyncio.sleep(max(asked, backoff * _jitter.uniform(0.75, 1)))
 
-    def _request(self, options: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-        if any(name in self._fixed for name in _LENGTH_LIMITS):
-            options = {name: v for name, v in options.items() if name not in _LENGTH_LIMITS}
-        request = options | self._fixed
-        if not self._unsupported:
-            return request, ()
-        refused = sorted(self._unsupported & request.keys())
-        return request, tuple(_do_without(name, request) for name in refused)
+    def _draft(self, prompt: Prompt, options: Json, longest: int | None) -> _Draft:
+        api, notes = self._api, list(self._fixed_notes)
+        options = api.defaults | api.options(options, notes)
+        if self._fixes_length:
+            for name in _LENGTH_LIMITS:
+                options.pop(name, None)
+        draft = _Draft(prompt, options | self._fixed, notes, self._lacking)
+        settings = draft.settings
+        if longest is not None:
+            name = _length_name(settings) or api.length_limit
+            own = settings.get(name)
+            if type(own) is not int or own > longest:
+                settings[name], draft.guessed_length = longest, own is None
+                if own is not None:
+                    notes.append(f"{name} was cut to {longest} to fit the token budget")
+        api.reconcile(settings, notes)
+        if self._unsupported:
+            notes += [_do_without(n, settings) for n in sorted(self._unsupported & settings.keys())]
+        return draft
 
-    async def _try(
-        self, caller: Caller, server: _Server, request: dict[str, Any], messages: bytes
-    ) -> Reply | Refusal:
+    def _body(self, draft: _Draft, notes: Notes) -> bytes:
+        conversation = self._api.conversation(draft.prompt, draft.lacking, notes)
+        return b"%b,%b}" % (jsontext.encode(draft.settings)[:-1], conversation)
+
+    async def _try(self, caller: Caller, server: _Server, body: bytes) -> Reply | Refusal:
         limits, head, tokens = self._limits, server.head, 0
-        body = b'%b,"messages":%b}' % (jsontext.encode(request)[:-1], messages)
         if len(body) > limits.request_bytes:
             raise Fault("model", over_limit("the request", len(body), limits, "request_bytes"))
         if self._session_header:
@@ -126,7 +183,7 @@ class ModelClient:
                 response = await server.origin.post(head, body, limits.request_bytes)
             if response.status != 200:
                 return Refusal(response)
-            reply = _read(server, response, limits)
+            reply = _read(server, response, limits, self._api)
             # A server that reports no usage still counts against the budget, by estimate.
             tokens = reply.prompt_tokens + reply.completion_tokens
             tokens = tokens or (len(body) + len(reply.body)) // 4
@@ -149,10 +206,23 @@ class ModelClient:
         finally:
             caller.return_permit(tokens)
 
-    def _adapt(self, server: _Server, refusal: Refusal, request: dict[str, Any]) -> str:
-        """Change the request into one that the server may take, and say how. Or raise."""
+    def _adapt(self, server: _Server, refusal: Refusal, draft: _Draft) -> None:
+        """Change the request into one that the server may take. Or raise."""
         text = f"{server.url} answered {refusal.status}: {self._redact(refusal.words)}"
-        match refusal.cause:
+        cause, settings = refusal.cause, draft.settings
+        if cause in (Cause.REQUEST, Cause.PASSING) and self._adapt_messages(refusal, draft):
+            return
+        if refused := refusal.unsupported(settings.keys() - self._api.essential):
+            self._unsupported.add(refused)
+            draft.notes.append(_do_without(refused, settings))
+            self._notify(draft.notes[-1])
+            return
+        length = _length_name(settings)
+        if draft.guessed_length and length and refusal.is_about_length:
+            # The budget is more than the server would ever write.
+            del settings[length]
+            return
+        match cause:
             case Cause.PASSING:
                 raise _Setback(text, refusal.retry_after_s())
             case Cause.KEY:
@@ -162,25 +232,30 @@ class ModelClient:
                 raise Fault("model", text, "quota_spent")
             case Cause.OVERFLOW:
                 room = refusal.room_for_reply()
-                for name in _LENGTH_LIMITS:
-                    if isinstance(request.get(name), int) and 0 < room < request[name]:
-                        request[name] = room
-                        return f"{name} was cut to {room} to fit the context window"
+                if length and isinstance(settings[length], int) and 0 < room < settings[length]:
+                    settings[length] = room
+                    draft.notes.append(f"{length} was cut to {room} to fit the context window")
+                    return
                 raise Fault("model", text, "context")
-        if refused := refusal.unsupported(request.keys() - _ESSENTIAL):
-            self._unsupported.add(refused)
-            note = _do_without(refused, request)
-            self._notify(note)
-            return note
         if refusal.status == 404:
             text += " Check the model's name, and the URL, which usually ends in /v1."
         raise Fault("model", text, "request_refused")
 
+    def _adapt_messages(self, refusal: Refusal, draft: _Draft) -> bool:
+        refused, lasting = refusal.media(media_in(draft.prompt) - draft.lacking)
+        if refusal.is_about_system_messages:
+            refused, lasting = {LATE_SYSTEM} - draft.lacking, True
+        draft.lacking |= refused
+        if lasting and (new := refused - self._lacking):
+            self._lacking |= new
+            self._notify(f"the model takes no {' or '.join(sorted(new))}; see the calls' notes")
+        return bool(refused)
+
     def _headers(self, agent: Agent) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         headers["User-Agent"] = "rollpool"
-        if agent.api_key_env or os.environ.get(self._key_variable, "").strip():
-            headers["Authorization"] = f"Bearer {self._secret(self._key_variable)}"
+        has_key = agent.api_key_env or os.environ.get(self._key_variable, "").strip()
+        headers |= self._api.headers(self._secret(self._key_variable) if has_key else None)
         own = {name.lower() for name in agent.headers}
         headers = {name: text for name, text in headers.items() if name.lower() not in own}
         for name, text in agent.headers.items():
@@ -204,22 +279,28 @@ class ModelClient:
         return shorten(text, 2000)
 
 
-def _server(url: str, headers: dict[str, str], origin: Callable[[str, str], Origin]) -> _Server:
+def _server(
+    url: str, api: Api, headers: dict[str, str], origin: Callable[[str, str], Origin]
+) -> _Server:
     parts = urlsplit(url)
-    path = f"{parts.path.rstrip('/')}/chat/completions"
+    path = api.path(parts.path)
     connections = origin(parts.scheme, parts.netloc)
     head = connections.head(f"{path}?{parts.query}" if parts.query else path, headers)
     return _Server(f"{parts.scheme}://{parts.netloc}{path}", connections, head)
 
 
-def _read(server: _Server, response: Response, limits: Limits) -> Reply:
+def _read(server: _Server, response: Response, limits: Limits, api: Api) -> Reply:
     try:
-        return read_reply(response.body, limits)
+        return read_reply(response.body, limits, api)
     except BadReply as error:
         raise _Setback(f"{server.url}: {error}: {Refusal(response).words}") from None
 
 
-def _do_without(name: str, request: dict[str, Any]) -> str:
+def _length_name(settings: Json) -> str | None:
+    return next((name for name in _LENGTH_LIMITS if settings.get(name) is not None), None)
+
+
+def _do_without(name: str, request: Json) -> str:
     value = request.pop(name)
     if name == "max_tokens":
         request["max_completion_tokens"] = value

@@ -12,12 +12,23 @@ from rollpool_worker.models.http import Response
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|maximum context length|maximum model length|context (window|size)"
-    r"|prompt is too long|cannot be greater than max_model_len",
+    r"|prompt is too long|cannot be greater than max_model_len|exceed context limit",
     re.IGNORECASE,
 )
 _WINDOW = re.compile(r"maximum context length (?:is|of) (\d{1,9})")
 _PROMPT = re.compile(r"(\d{1,9}) (?:in the messages|tokens from the input|input tokens)")
-_UNSUPPORTED = re.compile(r"unsupported|not supported|does not support", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"unsupported|not supported|does not support|deprecated", re.IGNORECASE)
+_TEXT_ONLY = re.compile(
+    r"not a multimodal model|text (parts )?only|multimodal\w* (is |are )?not (supp|enabled)", re.I
+)
+# Said of a kind of content, not of one file.
+_NEVER = re.compile(
+    r"at most 0|inputs? (is|are) not supported|(does not|doesn't) support|only supported by"
+    r"|unknown (part type|variant)|unsupported (chat )?content",
+    re.IGNORECASE,
+)
+_LATE_SYSTEM = re.compile(r"system message must be|only the first message can be a system", re.I)
+_LENGTH = re.compile(r"max_(completion_|output_|new_)?tokens")
 _QUOTED = re.compile(r"""['"`](\w+)['"`]""")
 _QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing_hard")
 _KEY = re.compile(r"api.?key|authenticat|unauthori[sz]ed|credential", re.IGNORECASE)
@@ -71,6 +82,26 @@ class Refusal:
             return None
         names = [self._parameter, *_QUOTED.findall(self.words)]
         return next((name for name in names if isinstance(name, str) and name in sent), None)
+
+    def media(self, sent: set[str]) -> tuple[set[str], bool]:
+        """The kinds of content that the server refuses, and whether it will in any request."""
+        if self.status not in (400, 415, 422, 500):  # llama.cpp says this with a 500.
+            return set(), False
+        if _TEXT_ONLY.search(self.words):
+            return sent, True
+        named = {word for word in sent if re.search(rf"\b{word}", self.words, re.IGNORECASE)}
+        lasting = bool(_NEVER.search(self.words))
+        return named if lasting or self.status != 500 else set(), lasting
+
+    @property
+    def is_about_system_messages(self) -> bool:
+        return bool(_LATE_SYSTEM.search(self.words))
+
+    @property
+    def is_about_length(self) -> bool:
+        return self.cause is Cause.OVERFLOW or (
+            self.cause is Cause.REQUEST and bool(_LENGTH.search(self.words))
+        )
 
     def retry_after_s(self) -> float:
         text = self._headers.get(b"retry-after", b"").decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Reading a chat completion, whatever state it arrives in."""
+"""Reading a model's reply, whatever state it arrives in."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import msgspec
 from rollpool_episode import jsontext
 from rollpool_episode.history import Message
 from rollpool_episode.settings import Limits, too_deep
+from rollpool_worker.dialects.form import Malformed, canonical
+from rollpool_worker.models.api import Api
 
 _MAX_TOKENS = 1 << 40
 
@@ -25,11 +27,16 @@ class Reply(msgspec.Struct, gc=False):
     tries: int = 1
 
 
-def read_reply(data: bytes, limits: Limits) -> Reply:
+def read_reply(data: bytes, limits: Limits, api: Api) -> Reply:
     try:
         completion, repaired = jsontext.decode_loosely(data)
     except ValueError:
         raise BadReply("the reply is not JSON") from None
+    notes = ["the reply was not strict JSON; bad characters were replaced"] if repaired else []
+    try:
+        completion = api.completion(completion, notes)
+    except Malformed as error:
+        raise BadReply(f"the reply is malformed: {error}") from None
     try:
         choice = completion["choices"][0]
         message, finish_reason = choice["message"], choice.get("finish_reason") or "stop"
@@ -57,25 +64,8 @@ def read_reply(data: bytes, limits: Limits) -> Reply:
         finish_reason,
         _count(usage, "prompt_tokens"),
         _count(usage, "completion_tokens"),
-        ("the reply was not strict JSON; bad characters were replaced",) if repaired else (),
+        tuple(notes),
     )
-
-
-def canonical(message: Message) -> Message:
-    """Without the empty fields that servers and SDKs add, so that an echo equals its original."""
-    tidy = {"role": message["role"], "content": message.get("content")}
-    for name in sorted(message):
-        if name not in tidy and (value := message[name]) not in (None, [], ""):
-            tidy[name] = value
-    if isinstance(calls := tidy.get("tool_calls"), list):
-        tidy["tool_calls"] = [_without_nulls(call) for call in calls]
-    return tidy
-
-
-def _without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {name: _without_nulls(value[name]) for name in sorted(value) if value[name] is not None}
 
 
 def _tool_calls(calls: list[Any]) -> list[dict[str, Any]]:

@@ -14,12 +14,26 @@ from rollpool_protocol.events import (
     decode_log,
 )
 from rollpool_worker.faults import Fault
+from rollpool_worker.models.api import Prompt
+from rollpool_worker.models.chat_api import is_unusual
 
 _EVENT_BYTES = 64  # Allowed for each event, besides its message.
 
 
 class Recorder:
-    __slots__ = ("_emit", "_limits", "_nodes", "_runs", "_size", "_unplayed", "history", "owed")
+    __slots__ = (
+        "_emit",
+        "_limits",
+        "_nodes",
+        "_runs",
+        "_size",
+        "_unplayed",
+        "_unusual",
+        "earlier_nodes",
+        "earlier_runs",
+        "history",
+        "owed",
+    )
 
     def __init__(self, log: list[bytes], limits: Limits, emit: Callable[[Event], None]) -> None:
         self.history = history = History(decode_log(log)) if log else History()
@@ -27,34 +41,46 @@ class Recorder:
         self._size = sum(map(len, log))
         self._nodes: dict[tuple[int, bytes], int] = {}
         self._runs: dict[tuple[int, int], int] = {}
-        self._unplayed: dict[tuple[int, int], list[int]] = {}
+        self._unplayed: dict[tuple[int, int, bool], list[int]] = {}
+        self._unusual: set[int] = set()
+        self.earlier_nodes, self.earlier_runs = len(history.parents), len(history.tool_runs)
         self.owed: set[tuple[int, int]] = set()
         """Unrepeatable tool calls of earlier attempts, which this one has not come to yet."""
         if log:
             history.begin_attempt()
             keys = zip(history.parents, history.bodies, strict=True)
             self._nodes = {key: node for node, key in enumerate(keys)}
+            self._unusual = {node for node, body in enumerate(history.bodies) if is_unusual(body)}
             self._runs = {(run.call, run.position): n for n, run in enumerate(history.tool_runs)}
             self.owed = {(intent.call, intent.position) for intent in history.intents}
             for index, call in enumerate(history.calls):
-                request = history.parents[call.reply], call.options
+                request = history.parents[call.reply], call.options, call.helper
                 self._unplayed.setdefault(request, []).append(index)
 
-    def node(self, parent: int, body: bytes, tool_run: int | None = None) -> int:
+    def node(
+        self, parent: int, body: bytes, tool_run: int | None = None, helper: bool = False
+    ) -> int:
         """The node for a message, which is logged only the first time it follows this parent."""
         history = self.history
         node = self._nodes.get((parent, body))
         if node is None:
-            event = Node(parent, body if tool_run is None else tool_run)
+            event = Node(parent, body if tool_run is None else tool_run, helper)
             self._add(event, len(body) if tool_run is None else 0)
             node = self._nodes[parent, body] = len(history.parents) - 1
-        elif history.tip == parent:
+            if is_unusual(body):
+                self._unusual.add(node)
+        elif history.tip == parent and not helper:
             history.tip = node
         return node
 
-    def replay(self, prompt: int, options: int) -> int | None:
+    def prompt(self, node: int) -> Prompt:
+        path, bodies, unusual = self.history.path(node), self.history.bodies, self._unusual
+        places = [place for place, step in enumerate(path) if step in unusual] if unusual else []
+        return Prompt([bodies[step] for step in path], places)
+
+    def replay(self, prompt: int, options: int, helper: bool) -> int | None:
         """The next recorded call with this very request, if there is one."""
-        if not (calls := self._unplayed.get((prompt, options))):
+        if not (calls := self._unplayed.get((prompt, options, helper))):
             return None
         self._add(Replayed(calls[0]))
         return calls.pop(0)

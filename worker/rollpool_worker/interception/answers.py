@@ -1,0 +1,83 @@
+"""Answering one request for a reply, plainly or as a stream."""
+
+import asyncio
+import contextlib
+
+from aiohttp import web
+
+from rollpool_episode import jsontext
+from rollpool_protocol.events import Call
+from rollpool_worker.dialects.served import Dialect
+from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.interception.seat import Exchange, Seat
+
+KEEP_ALIVE_S = 3.0
+"""Also how long a stream's status line is held back, so that a quick refusal has its status."""
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_ROLE_HEADERS = ("x-rollpool-role", "x-rlm-role")
+
+
+async def answer(
+    seat: Seat, dialect: Dialect, http: web.BaseRequest, data: bytes
+) -> web.StreamResponse:
+    headers = http.headers
+    helper = any(headers.get(name, "").lower() == "sub" for name in _ROLE_HEADERS)
+    retry = headers.get("x-stainless-retry-count", "")[:9]
+    request = seat.reader.read(dialect, data, helper)
+    with seat.join(request, int(retry) if retry.isdecimal() else 0) as exchange:
+        if not request.stream:
+            await asyncio.shield(exchange.outcome)
+        elif not await _is_done_soon(exchange):
+            return await _stream_slowly(seat, dialect, http, exchange)
+        if not isinstance(call := exchange.outcome.result(), Call):
+            return refusal(dialect, *explain(call))
+        message = seat.play.recorder.history.message(call.reply)
+        seat.hand_over(exchange, dialect, call)
+        if not request.stream:
+            return json_response(dialect.reply(message, call))
+        events = dialect.opening(call) + dialect.events(message, call)
+        return web.Response(body=events, headers=_STREAM_HEADERS)
+
+
+async def _stream_slowly(
+    seat: Seat, dialect: Dialect, http: web.BaseRequest, exchange: Exchange
+) -> web.StreamResponse:
+    stream = web.StreamResponse(headers=_STREAM_HEADERS)
+    with contextlib.suppress(ConnectionError):
+        await stream.prepare(http)
+        await stream.write(dialect.opening(None) + dialect.keep_alive())
+        while not await _is_done_soon(exchange):
+            await stream.write(dialect.keep_alive())
+        if isinstance(call := exchange.outcome.result(), Call):
+            seat.hand_over(exchange, dialect, call)
+            events = dialect.events(seat.play.recorder.history.message(call.reply), call)
+        else:
+            events = dialect.error_event(*explain(call))
+        await stream.write_eof(events)
+    return stream
+
+
+async def _is_done_soon(exchange: Exchange) -> bool:
+    done, _ = await asyncio.wait([exchange.outcome], timeout=KEEP_ALIVE_S)
+    return bool(done)
+
+
+def explain(ending: Fault | Halt) -> tuple[int, str, str | None]:
+    """Always a 400, the one status that every client takes as final."""
+    if isinstance(ending, Halt):
+        return 400, str(ending), ending.reason
+    code = ending.failure.code
+    return 400, ending.failure.message, "context_length_exceeded" if code == "context" else code
+
+
+def refusal(
+    dialect: Dialect | type[Dialect], status: int, message: str, code: str | None
+) -> web.Response:
+    response = json_response(dialect.error(status, message, code), status)
+    response.headers["x-should-retry"] = "false"
+    return response
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(status=status, body=jsontext.encode(body), content_type="application/json")

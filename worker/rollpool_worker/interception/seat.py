@@ -1,0 +1,108 @@
+"""One rollout's calls through the server. A call outlives its connection, for a retry to join."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollpool_episode.errors import user_traceback
+from rollpool_protocol.events import Call
+from rollpool_worker.dialects.form import Malformed
+from rollpool_worker.dialects.served import Dialect
+from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.interception.requests import Request, RequestReader
+from rollpool_worker.rollout.pipeline import call_model
+from rollpool_worker.rollout.play import Play
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """One model call, and the tries of the agent's SDK to get its answer."""
+
+    retry: int  # The number of the latest try, from 0.
+    waiting: int = 0
+    answered: bool = False
+    outcome: asyncio.Task[Call | Fault | Halt] = field(init=False)
+
+
+class Seat:
+    def __init__(self, play: Play) -> None:
+        self.play, self.reader = play, RequestReader(play)
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._exchanges: dict[tuple[int, int, bool], list[Exchange]] = {}
+        self._answers: dict[str, tuple[int, int]] = {}
+        self._tip = play.recorder.history.tip  # The main conversation, as the agent knows it.
+
+    def close(self) -> None:
+        for task in self.tasks:
+            task.cancel()
+
+    @contextmanager
+    def join(self, request: Request, retry: int) -> Iterator[Exchange]:
+        """The call that this request repeats, or else a new one.
+
+        The same request twice may be a wish for two samples. It is a retry when nobody got the
+        first answer, or when the SDK says so.
+        """
+        alike = self._exchanges.setdefault(_key(request), [])
+        exchange = next((e for e in alike if not e.waiting and not e.answered), None)
+        exchange = exchange or next((e for e in reversed(alike) if e.retry < retry), None)
+        if exchange is None:
+            alike.append(exchange := Exchange(retry))
+            exchange.outcome = asyncio.create_task(self._call(request, exchange))
+            self.tasks.add(exchange.outcome)
+            exchange.outcome.add_done_callback(self.tasks.discard)
+        self._tip = self.play.recorder.history.tip
+        exchange.retry = retry
+        exchange.waiting += 1
+        try:
+            yield exchange
+        finally:
+            exchange.waiting -= 1
+
+    def hand_over(self, exchange: Exchange, dialect: Dialect, call: Call) -> None:
+        exchange.answered = True
+        if dialect.api == "responses":
+            self._answers[dialect.token] = call.reply, dialect.instructions
+        if not call.helper:
+            self.play.recorder.history.tip = self._tip = call.reply
+
+    def recall(self, token: str) -> list[bytes]:
+        if token not in self._answers:
+            raise Malformed(f"this rollout has no earlier response 'resp_{token[:100]}'")
+        history, (node, instructions) = self.play.recorder.history, self._answers[token]
+        return [history.bodies[step] for step in history.path(node)[instructions:]]
+
+    async def _call(self, request: Request, exchange: Exchange) -> Call | Fault | Halt:
+        play, (prompt, options, helper, _, notes) = self.play, request
+        try:
+            index, _reply = await call_model(
+                play, prompt, options.chat, options.checksum, helper, notes
+            )
+        except (Fault, Halt) as ending:
+            self._exchanges[_key(request)].remove(exchange)
+            if isinstance(ending, Fault):
+                self.note_fault(ending, helper)
+            return ending
+        except Exception as error:
+            return play.end(bug(error))
+        play.last_refusal = None
+        if not exchange.waiting:  # The agent may have moved on for good.
+            play.recorder.history.tip = self._tip
+        return play.recorder.history.calls[index]
+
+    def note_fault(self, fault: Fault, helper: bool = False) -> None:
+        """The agent may mend a request that was refused. Any other fault is not its doing."""
+        if fault.failure.code == "request_refused":
+            self.play.last_refusal = fault
+        elif not (helper and fault.failure.code == "context"):
+            self.play.end(fault)
+
+
+def bug(error: Exception) -> Fault:
+    return Fault("crash", f"bug in rollpool: {user_traceback(error)}")
+
+
+def _key(request: Request) -> tuple[int, int, bool]:
+    return request.prompt, request.options.checksum, request.helper

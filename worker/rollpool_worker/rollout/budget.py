@@ -1,0 +1,73 @@
+"""An agent's limits on turns and tokens, which hold for parallel calls too.
+
+A running call holds what it may spend. A call that does not fit beside those waits for them, so a
+limit is only ever declared with nothing in flight, and no reply is thrown away.
+"""
+
+import asyncio
+import math
+from typing import NamedTuple
+
+from rollpool_episode.agent import Agent
+
+
+class Claim(NamedTuple):
+    turns: int
+    input_tokens: float
+    output_tokens: float
+
+
+class Budget:
+    __slots__ = ("_agent", "_input", "_output", "_turns", "_waiters", "has_tokens", "running")
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.has_tokens = bool(
+            agent.max_input_tokens or agent.max_output_tokens or agent.max_total_tokens
+        )
+        self._turns = self._input = self._output = 0
+        self.running: list[Claim] = []
+        self._waiters: asyncio.Event | None = None
+
+    def longest_reply(self) -> int | None:
+        _, left = self._tokens_left(self._input, self._output)
+        return None if left == math.inf else int(left)
+
+    def stop_reason(self, claim: Claim) -> str | None:
+        """The limit that keeps this call from starting now."""
+        running, most = self.running, self._agent.max_turns
+        if most and claim.turns and self._turns + sum(held.turns for held in running) >= most:
+            return "max_turns"
+        if self.has_tokens:
+            to_read, to_write = self._tokens_left(
+                self._input + sum(held.input_tokens for held in running),
+                self._output + sum(held.output_tokens for held in running),
+            )
+            if to_read < 1 or to_write < max(1, claim.output_tokens if running else 0):
+                return "token_budget"
+        return None
+
+    def spend(self, turns: int, input_tokens: int, output_tokens: int) -> None:
+        self._turns += turns
+        self._input += input_tokens
+        self._output += output_tokens
+
+    def release(self, claim: Claim) -> None:
+        self.running.remove(claim)
+        if self._waiters is not None:
+            self._waiters.set()
+            self._waiters = None
+
+    async def next_release(self) -> None:
+        self._waiters = self._waiters or asyncio.Event()
+        await self._waiters.wait()
+
+    def _tokens_left(self, read: float, written: float) -> tuple[float, float]:
+        agent = self._agent
+        to_read = _left(agent.max_input_tokens, read)
+        to_write = _left(agent.max_output_tokens, written)
+        return to_read, min(to_write, _left(agent.max_total_tokens, read + written))
+
+
+def _left(limit: int | None, used: float) -> float:
+    return math.inf if limit is None else limit - used
