@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 
 from rollpool_episode import artifacts
 from rollpool_episode.sandbox import Sandbox
+from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import Artifact
 
 __all__ = ["Process", "Result", "Runtime", "Sandbox"]
@@ -58,7 +59,16 @@ class Runtime(ABC):
     """Set by `start`. The same for every attempt of a rollout."""
 
     def check(self, sandbox: Sandbox) -> None:
-        """Raise `rp.UsageError` if this runtime cannot give what is asked. Called before `start`."""
+        """Raise `rp.UsageError` for what this runtime cannot give. Called before `start`.
+
+        Override it to accept images or network policies, which this one refuses.
+        """
+        if sandbox.image or sandbox.network == "closed" or sandbox.allow or sandbox.block:
+            what = f"the image {sandbox.image!r}" if sandbox.image else "a network policy"
+            raise UsageError(
+                f"the task needs {what}, which the runtime {type(self).__name__!r} cannot give. "
+                "If it can, override its check()."
+            )
 
     @abstractmethod
     async def start(self, name: str, sandbox: Sandbox) -> None:

@@ -140,7 +140,7 @@ class Jobs:
                 job.plan, job.skills = shared.plans[parcel.code], parcel.skills
                 job.toolbox = await equip(agent, job.plan, shared.toolbox, invoke)
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
-                job.wants_runtime = vet(agent, job.plan, services)
+                job.wants_runtime = vet(agent, job.plan, job.toolbox, services)
                 notify = partial(services.core.notify, job.id)
                 job.model = ModelClient(agent, job.limits, services.clock, services.origin, notify)
             except Expired:

@@ -21,6 +21,7 @@ from rollpool_worker.jobs import Job
 from rollpool_worker.rollout.pipeline import check_stops
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.rollout.scoring import score
+from rollpool_worker.runtimes.needs import tools_want_runtime
 from rollpool_worker.services import Services
 from rollpool_worker.toolbox import Toolbox
 
@@ -154,6 +155,8 @@ class Rollout:
             invoke = partial(user.call, lease, scope)
             play.toolbox = Toolbox(self._job.toolbox)
             await play.toolbox.start(await invoke(play.task.toolsets), invoke)
+            if tools_want_runtime(play.toolbox):
+                await play.open_runtime()
         if plan.setup is not None:
             await play.call(plan.setup, play.task, scope)
         if plan.has_toolsets:
@@ -219,6 +222,9 @@ async def _rollout(play: Play) -> None:
 
 async def _finalize(play: Play) -> None:
     if play.tenancy is not None:
+        if (inside := play.toolbox.inside) is not None:  # It may be running the agent's code.
+            seconds = play.timeout("finalize") / 2
+            await play.services.stop_toolbox(play.attempt.lease, play.job.id, seconds, inside)
         await play.tenancy.after_agent()
     if (finalize := play.job.plan.finalize) is not None:
         await play.call(finalize, play.task, play.scope)

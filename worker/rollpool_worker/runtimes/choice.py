@@ -25,14 +25,13 @@ def choose(agent: Agent, asked: Sandbox | None, site: Site) -> tuple[Runtime, Sa
         raise UsageError(
             "a task may not mount the worker's files. Set mounts on the agent's sandbox."
         )
-    own = None if agent.sandbox is None else Sandbox.model_validate(agent.sandbox)
-    sandbox = overridden(asked, own)
+    sandbox = overridden(asked, agent.sandbox)
     runtime: Runtime
     if isinstance(agent.runtime, str):
         module, cls = _BUILT_IN[name := agent.runtime]
         runtime = getattr(import_module(f"{__package__}.{module}"), cls)(site)
     else:
-        runtime, name = copy.copy(agent.runtime), type(agent.runtime).__name__
+        runtime, name = copy.deepcopy(agent.runtime), type(agent.runtime).__name__
     has_policy = sandbox.network == "closed" or sandbox.allow or sandbox.block
     if not runtime.isolated and (sandbox.isolated or has_policy):
         raise UsageError(

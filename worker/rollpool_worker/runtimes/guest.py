@@ -408,6 +408,10 @@ def main() -> None:
         prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         if os.getpid() == 1:
             prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # Commands cannot trace us, or take our files.
+    if os.getpid() == 1 and not _HAS_PROC:
+        sys.exit(
+            "/proc is not mounted, so processes could not be tracked. Is it a folder in the image?"
+        )
     if len(sys.argv) > 1:
         link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         link.connect(sys.argv[1])

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from rollpool_episode.errors import InfrastructureError, user_traceback
+from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_episode.runtime import Process, Runtime
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import Artifact
@@ -106,6 +106,12 @@ class Tenancy:
         except InfrastructureError as error:
             self._fail(str(error))
             raise
+        except Exception as error:
+            is_outage = isinstance(error, ConnectionError | TimeoutError)
+            if isinstance(error, OSError | ValueError | TypeError) and not is_outage:
+                raise  # A bad path or command, which may be the agent's.
+            self._fail(f"the runtime failed: {user_traceback(error)}")
+            raise InfrastructureError(describe(error)) from error
 
     def _fail(self, message: str) -> None:
         self.fault = self.fault or Fault("runtime", message)

@@ -4,7 +4,6 @@ so the same code serves a worker that stops a sandbox and a node that buries a w
 import contextlib
 import json
 import os
-import secrets
 import shutil
 import stat
 import subprocess
@@ -30,9 +29,7 @@ def clear(folder: Path) -> None:
         command = json.loads((folder / "undo").read_text())
         subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_UNDO_S)
     with contextlib.suppress(OSError):
-        workdir = (folder / "workdir").readlink()
-        if (token := holder(workdir)) and token.endswith(f"@{folder}"):
-            release(workdir, token)
+        release((folder / "workdir").readlink(), str(folder))
     remove_tree(folder)
 
 
@@ -61,15 +58,22 @@ def holder(workdir: Path) -> str | None:
     return None
 
 
-def release(workdir: Path, token: str) -> None:
-    """The path is freed in one step, so a remover that freezes cannot harm the next holder."""
-    if holder(workdir) == token:
+def release(workdir: Path, owner: str) -> None:
+    """Remove it if the sandbox in the folder `owner` holds it.
+
+    The path is freed in one step, so a remover that freezes cannot harm the next holder.
+    """
+
+    def is_held() -> bool:
+        return (holder(workdir) or "").partition("@")[2] == owner
+
+    gone = Path(f"{workdir}.{os.path.basename(owner)}")
+    if is_held():
         with contextlib.suppress(OSError):
-            workdir.rename(f"{workdir}.gone-{secrets.token_hex(4)}")
-        if holder(workdir) == token:
+            workdir.rename(gone)
+        if is_held():
             holder_link(workdir).unlink(missing_ok=True)
-    for gone in workdir.parent.glob(f"{workdir.name}.gone-*"):
-        remove_tree(gone)
+    remove_tree(gone)
 
 
 def remove_tree(path: Path) -> None:

@@ -3,7 +3,8 @@
 from rollpool_episode.agent import Agent
 from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_worker.services import Services
-from rollpool_worker.signatures import Method, TaskPlan
+from rollpool_worker.signatures import Method, TaskPlan, Tool
+from rollpool_worker.toolbox import Toolbox
 
 
 def wants_runtime(method: Method) -> bool:
@@ -13,8 +14,13 @@ def wants_runtime(method: Method) -> bool:
     return False
 
 
-def vet(agent: Agent, plan: TaskPlan, services: Services) -> bool:
-    """Whether the task's own methods use the runtime. Raises UsageError if it cannot serve."""
+def tools_want_runtime(toolbox: Toolbox) -> bool:
+    tools = (mounted.tool for mounted in toolbox.tools.values())
+    return any(isinstance(tool, Tool) and wants_runtime(tool.method) for tool in tools)
+
+
+def vet(agent: Agent, plan: TaskPlan, toolbox: Toolbox, services: Services) -> bool:
+    """Whether every rollout will use the runtime. Raises UsageError if it cannot serve."""
     default = plan.cls.model_fields["sandbox"].get_default(
         call_default_factory=True, validated_data={}
     )
@@ -25,4 +31,6 @@ def vet(agent: Agent, plan: TaskPlan, services: Services) -> bool:
         choose(agent, asked, services.site)
     hooks = plan.setup, plan.finalize, plan.teardown
     methods = [*filter(None, hooks), *plan.rewards, *plan.metrics, *plan.stops]
-    return any(map(wants_runtime, methods))
+    return (
+        agent.harness == "bash" or tools_want_runtime(toolbox) or any(map(wants_runtime, methods))
+    )

@@ -88,7 +88,7 @@ class Subprocess(LocalRuntime):
         holder = leftovers.holder(self._path)
         if holder is not None and holder < self._token:
             await asyncio.to_thread(_kill_attempt, holder)
-            await asyncio.to_thread(leftovers.release, self._path, holder)
+            await asyncio.to_thread(leftovers.release, self._path, holder.partition("@")[2])
 
 
 def _kill_attempt(token: str) -> None:
