@@ -70,7 +70,8 @@ class Command(Harness):
 
 def split(command: str | Sequence[Word]) -> list[str]:
     try:
-        words = shlex.split(command) if isinstance(command, str) else [*map(os.fspath, command)]
+        given = shlex.split(command) if isinstance(command, str) else command
+        words = [os.fspath(word) for word in given]
     except (ValueError, TypeError) as error:
         raise UsageError(f"the command cannot be split into arguments: {error}.") from None
     if not (words and words[0]):

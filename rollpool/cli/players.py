@@ -3,6 +3,7 @@
 import inspect
 import os
 import shutil
+import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -56,7 +57,8 @@ def command(line: str, acp: bool, on_host: bool, remote: bool) -> Command:
     On the host such a file is used where it lies, beside its neighbours. A sandbox is sent a copy.
     """
     program, *arguments = split(line)
-    if on_host and not remote and shutil.which(program) is None:
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if on_host and not remote and shutil.which(program, path=path) is None:
         problem = "cannot be executed" if os.path.exists(program) else "was not found"
         raise UsageError(f"--command: {program} {problem}. Name a program, or give its path.")
     is_local = os.sep in program and os.path.isfile(program)

@@ -88,7 +88,10 @@ def test_a_failing_exit_is_a_harness_error_with_the_end_of_a_flood(pool, model):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        (rp.Command("no-such-agent --go"), "no-such-agent exited with status 127 (a program was not"),
+        (
+            rp.Command("no-such-agent --go"),
+            "no-such-agent exited with status 127 (a program was not",
+        ),
         (rp.Command(os.devnull), "cannot be executed"),
         (python("import os; os.kill(os.getpid(), 9)"), "killed by SIGKILL"),
     ],

@@ -1,6 +1,10 @@
 """The examples, run as their docstrings say. `.ci/install-agents` installs the programs."""
 
 import os
+import runpy
+import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,20 +12,24 @@ import pytest
 import rollpool as rp
 from support.agents import steps
 from support.model import calls
-from support.processes import rollpool
-from support.quiz import tool_results
+from support.processes import rollpool, wait_until
+from support.quiz import Question, Quiz, tool_results
 
 pytestmark = pytest.mark.heavy
 ROOT = Path(__file__).parents[2]
 SORT = "sort words.txt > sorted.txt"
 
 
+def installed(path):
+    if not (found := ROOT / ".tools" / path).exists():
+        pytest.skip(f"{found} is missing: run .ci/install-agents")
+    return found
+
+
 @pytest.fixture
 def play(model, tmp_path):
     def play(folder, taskset, *flags):
-        programs = ROOT / ".tools" / folder
-        if not programs.is_dir():
-            pytest.skip(f"{programs} is missing: run .ci/install-agents")
+        programs = installed(folder)
         done = rollpool(
             *("run", f"examples/agents/chores.py:{taskset}", "-n", 1, "--workers", 1, *flags),
             *("--model", "m", "--base-url", model.url, "--out", tmp_path),
@@ -45,7 +53,8 @@ def count_bolts(request):
 
 def test_the_openai_agents_sdk_uses_the_toolset_over_mcp(play, model):
     model.script = count_bolts
-    trace = play("openai-agents/bin", "Stock", "--command", "python examples/agents/sdk_agent.py")
+    command = ".tools/openai-agents/bin/python examples/agents/sdk_agent.py"
+    trace = play("openai-agents/bin", "Stock", "--command", command)
     assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])
 
 
@@ -75,3 +84,41 @@ def test_codex_uses_the_toolset_over_mcp(play, model):
     model.script = count_bolts
     trace = play("codex/node_modules/.bin", "Stock", *CODEX)
     assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])
+
+
+def test_a_script_is_sent_into_a_sandbox_whose_network_is_closed(play, model):
+    probe = ["bwrap", "--ro-bind", "/", "/", "--unshare-all", "true"]
+    if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("bubblewrap cannot run here")
+    model.script = count_bolts
+    packages = ROOT / ".tools" / "openai-agents"
+    python = packages / "bin" / "python"
+    trace = play(
+        *("openai-agents/bin", "Stock", "--runtime", "bubblewrap", "--sandbox", "network=closed"),
+        *("--sandbox", f"mounts={packages},{python.resolve().parents[1]}"),
+        *("--command", f"{python} examples/agents/sdk_agent.py"),
+    )
+    assert (trace.reward, trace.agent["runtime"]) == (1, "bubblewrap")
+
+
+def test_codex_is_replayed_after_its_worker_is_killed(model):
+    program = installed("codex/node_modules/.bin/codex")
+    codex = runpy.run_path(ROOT / "examples/agents/codex_cli.py", run_name="__main__")["Codex"]
+    gate, script = model.gate(), steps(*[("exec_command", {"cmd": "date +%N; echo $$"})] * 2)
+
+    async def held(request):
+        if request.turn == 3:
+            await gate.wait()
+        return script(request)
+
+    model.script = held
+    with rp.Pool(workers=1) as pool:
+        future = pool.submit(Quiz(), Question(), model.agent(harness=codex(str(program))))
+        wait_until(lambda: gate.waiting, "the third call")
+        os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
+        wait_until(lambda: len(model.requests) > 3, "the second attempt")
+        gate.open()
+        trace = future.result(60)
+    assert (trace.error, trace.reward, trace.attempts) == (None, 1, 2)
+    assert model.requests[3].messages == model.requests[2].messages
+    assert [request.turn for request in model.requests] == [1, 2, 3, 3]

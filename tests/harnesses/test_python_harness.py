@@ -93,6 +93,9 @@ class Pretend(rp.Runtime):
     def __init__(self, answer):
         self.answer = answer
 
+    def check(self, sandbox):
+        pass
+
     async def start(self, name, sandbox):
         self.workdir = f"{self.answer} {sandbox.allow}"
 

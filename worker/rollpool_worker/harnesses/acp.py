@@ -44,7 +44,12 @@ async def converse(
     """Returns what went wrong, if anything."""
     session = Session(process, stdout, play.job.limits.request_bytes)
     try:
-        await session.open(runtime, server if play.toolbox.tools else None, play.timeout("setup"))
+        play.scope.pause()  # An agent that never starts is an error, not a used-up time budget.
+        try:
+            tools = server if play.toolbox.tools else None
+            await session.open(runtime, tools, play.timeout("setup"))
+        finally:
+            play.scope.resume()
         for turn in prompts.turns(messages):
             if play.ending is None:
                 await session.say(turn)

@@ -1,10 +1,12 @@
 """Running an `rp.Harness`, which reaches the model through the interception server."""
 
 import asyncio
+from functools import partial
 from importlib import import_module
 
 from rollpool_episode.command import Command
 from rollpool_episode.harness import Harness
+from rollpool_worker.clock import Scope
 from rollpool_worker.harnesses.context import Context
 from rollpool_worker.harnesses.prompts import Message
 from rollpool_worker.rollout.play import Play
@@ -27,7 +29,7 @@ async def play_with(harness: Harness, play: Play, opening: list[Message]) -> Non
     finally:
         scope.resume()
     loop = asyncio.get_running_loop()
-    play.on_end = lambda: loop.call_later(_GRACE_S, scope.expire)
+    play.on_end = partial(loop.call_later, _GRACE_S, _end, scope)
     async with server.admit(play) as secret:
         context = Context(play, opening, url, server.port, secret)
         try:
@@ -35,6 +37,11 @@ async def play_with(harness: Harness, play: Play, opening: list[Message]) -> Non
         finally:
             play.on_end = None
             await context.close()
+
+
+def _end(scope: Scope) -> None:
+    if not scope.expired:  # A second cancellation would cut its cleaning up short.
+        scope.expire()
 
 
 def _load_client(url: str) -> None:
