@@ -64,6 +64,10 @@ class Kit(rp.Toolset):
             self._log("released")
 
     @rp.tool
+    async def held(self):
+        return [len(os.listdir("/dev/fd")), len(asyncio.all_tasks())]
+
+    @rp.tool
     def clock(self):
         self._log("clock")
         return {"now": time.time_ns()}

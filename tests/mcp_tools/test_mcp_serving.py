@@ -199,3 +199,17 @@ def test_an_unrepeatable_call_that_comes_out_differently_is_not_run(doomed_pool,
     trace = play_through_a_crash(doomed_pool, model, tmp_path, [], [("pay", {"to": "{pid}"})])
     assert (trace.error.kind, trace.error.code) == ("tool", "unrepeatable")
     assert sum(line.startswith("paid") for line in logged(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(("replay", "replayed"), [("tolerant", True), ("strict", False)])
+def test_a_changed_result_is_a_difference_only_to_strict_replay(
+    doomed_pool, model, replay, replayed
+):
+    def script(request):
+        if len(model.requests) == 3:
+            os.kill(int(request.messages[2]["content"]), signal.SIGKILL)
+        return follow(run("os.getpid()"), run("1"))(request)
+
+    model.script = script
+    trace = play(doomed_pool, model.agent(replay=replay), taskset=sharing())
+    assert [call.replayed for call in trace.calls] == [True, replayed, False]

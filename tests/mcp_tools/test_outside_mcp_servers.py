@@ -73,6 +73,22 @@ def test_all_that_a_stubborn_server_started_is_stopped(pool, model, placement):
     wait_until(lambda: not any(map(is_running, pids)), "the server's processes to end")
 
 
+def test_servers_that_come_and_go_leave_no_descriptor_or_task_in_the_worker(pool, model):
+    def held():
+        model.script = use("held")
+        return json.loads(tool_results(play(pool, model.agent(), taskset=sharing()))[0])
+
+    def churn(*names):
+        for name in names:
+            model.script = use(name)
+            play(pool, model.agent(), owning(command=RAW_SERVER))
+
+    churn("pid")
+    before = held()
+    churn(*["pid", "exit"] * 3)
+    wait_until(lambda: all(map(int.__le__, held(), before)), "the worker to let go")
+
+
 def test_a_killed_worker_leaves_no_server_behind(model):
     gate = model.gate()
 

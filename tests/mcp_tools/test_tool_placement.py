@@ -3,12 +3,14 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
-from mcp_kit import PNG, Counted, Kit, Owning, follow, logged, owning, run, sharing
+from mcp_kit import PNG, RAW_SERVER, Counted, Kit, Owning, follow, logged, owning, run, sharing
 
 import rollpool as rp
 from support.processes import is_running, wait_until
@@ -56,11 +58,28 @@ class Furnished(Owning):
         await runtime.write("note.txt", "from setup")
 
 
-def test_a_toolset_in_the_runtime_sees_its_files_and_ends_with_it(pool, model):
+def test_a_toolset_in_the_runtime_starts_after_setup_and_is_gone_before_grading(pool, model):
+    class Graded(Furnished):
+        def finalize(self, trace: rp.Trace):
+            note, pid = json.loads(tool_results(trace)[0])
+            assert (note, is_running(pid)) == ("from setup", False)
+
     model.script = follow(run("[open('note.txt').read(), os.getpid()]"))
-    trace = play(pool, model.agent(), Furnished(recipes=[{"placement": "runtime"}]))
-    note, pid = json.loads(tool_results(trace)[0])
-    assert (note, is_running(pid)) == ("from setup", False)
+    assert play(pool, model.agent(), Graded(recipes=[{"placement": "runtime"}])).error is None
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+def test_a_toolset_and_a_server_run_inside_a_closed_sandbox(pool, model, tmp_path):
+    seen = f"[open('note.txt').read(), os.path.exists({str(tmp_path)!r})]"
+    model.script = follow(run(seen), ("add", {"item": "a"}), ("env", {}))
+    server = {"command": ["python3", "-c", Path(RAW_SERVER[-1]).read_text()]}
+    task = Furnished(recipes=[{"placement": "runtime"}, server | {"placement": "runtime"}])
+    agent = model.agent(runtime="bubblewrap", sandbox=rp.Sandbox(network="closed"))
+    trace = play(pool, agent, task)
+    assert (trace.error, trace.metrics) == (None, {"items": 1})
+    files, _, env = tool_results(trace)
+    assert (json.loads(files), json.loads(env)["cwd"]) == (["from setup", False], "/workspace")
 
 
 def test_rollouts_share_one_process_and_keep_their_own_state(pool, model):

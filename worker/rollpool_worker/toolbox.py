@@ -32,6 +32,8 @@ class Toolbox:
         self.tools: dict[str, Mounted] = dict(shared.tools) if shared else {}
         self.options: dict[str, Any] = shared.options if shared else {}
         """What to add to a model request, to offer these tools."""
+        self.inside: Toolbox | None = None
+        """Those placed in the runtime, which stop when the agent does."""
         self._is_shared = shared is None
         self._teardowns: list[Callable[..., Any]] = []
         self._for_runtime: list[Toolset] = []
@@ -61,8 +63,11 @@ class Toolbox:
 
     async def start_in_runtime(self, invoke: Invoke, open_runtime: OpenRuntime) -> None:
         """Call after the task's setup, which may put there what these toolsets need."""
-        for toolset in self._for_runtime:
-            await self._start_elsewhere(toolset, invoke, await open_runtime())
+        if self._for_runtime:
+            self.inside = inside = Toolbox(self)
+            for toolset in self._for_runtime:
+                await inside._start_elsewhere(toolset, invoke, await open_runtime())
+            self.tools, self.options = inside.tools, inside.options
 
     def schemas(self) -> list[dict[str, Any]]:
         return [mounted.tool.schema for mounted in self.tools.values()]
@@ -70,7 +75,7 @@ class Toolbox:
     def take_teardowns(self) -> list[Callable[..., Any]]:
         """Each once, the last started first."""
         teardowns, self._teardowns = self._teardowns, []
-        return teardowns[::-1]
+        return (self.inside.take_teardowns() if self.inside else []) + teardowns[::-1]
 
     async def _start_here(self, toolset: Toolset, invoke: Invoke) -> None:
         self._mount(toolset, tools_of(type(toolset)), None)

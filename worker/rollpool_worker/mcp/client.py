@@ -126,7 +126,7 @@ class ServerConnection(Connection):
                 # Model servers take fewer names than MCP does.
                 name = re.sub(r"[^A-Za-z0-9_-]", "_", server.prefix + tool.name)[:_NAME_CHARS]
                 self._names[name] = tool.name
-                parameters = {"properties": {}} | tool.input_schema
+                parameters: dict[str, Any] = {"properties": {}} | tool.input_schema
                 schema = chat_schema(name, tool.description or "", parameters)
                 offers.append(Offer(name, schema, tool.name in repeatable))
         return offers

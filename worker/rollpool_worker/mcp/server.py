@@ -182,9 +182,9 @@ async def _call(play: Play, key: tuple[str | None, object], params: Json) -> Jso
 
 
 def _served(play: Play) -> Served:
-    if play.served is None:
-        play.served = Served(play)
-    return play.served
+    served: Served = play.served or Served(play)
+    play.served = served
+    return served
 
 
 def _result(run: ToolRun) -> Json:

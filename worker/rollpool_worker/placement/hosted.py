@@ -149,7 +149,7 @@ class HostConnection(Connection):
         answer = self._waiting[request.id] = asyncio.get_running_loop().create_future()
         try:
             self._child.send(messages.encode(request))
-            reply = await answer
+            reply: Reply = await answer
         except asyncio.CancelledError:
             self._child.send(messages.encode(messages.Cancel(request.id)))
             raise
