@@ -35,7 +35,8 @@ class Artifact(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def data(self) -> bytes:
-        return base64.b64decode(self.content) if self.encoding == "base64" else self.content.encode()
+        text = self.content
+        return base64.b64decode(text) if self.encoding == "base64" else text.encode()
 
 
 class _Event(msgspec.Struct, array_like=True, gc=False):
