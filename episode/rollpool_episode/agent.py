@@ -43,8 +43,8 @@ class Agent(BaseModel):
     )
 
     model: Annotated[str, Field(min_length=1)]
-    base_url: str | list[str] = Field(default="", validate_default=True)
     api: Literal["chat", "responses", "anthropic"] = "chat"
+    base_url: str | list[str] = Field(default="", validate_default=True)
     api_key_env: str | None = None
     headers: dict[str, str] = Field(default={}, repr=False)
     session_header: str | None = "X-Session-ID"
@@ -66,8 +66,10 @@ class Agent(BaseModel):
 
     @field_validator("base_url")
     @classmethod
-    def _check_base_url(cls, value: str | list[str]) -> str | list[str]:
-        value = value or os.environ.get("OPENAI_BASE_URL", "")
+    def _check_base_url(cls, value: str | list[str], info: ValidationInfo) -> str | list[str]:
+        # One provider's key must not go to the other's address.
+        provider = "ANTHROPIC" if info.data.get("api") == "anthropic" else "OPENAI"
+        value = value or os.environ.get(f"{provider}_BASE_URL", "")
         if not value:
             raise ValueError("name a model server, such as http://127.0.0.1:8000/v1")
         return _checked_url(value) if isinstance(value, str) else [_checked_url(u) for u in value]

@@ -12,6 +12,7 @@ from rollpool_worker.dialects.served import (
     Dialect,
     Fields,
     Options,
+    Pieces,
     named_event,
     take_list,
     take_system,
@@ -35,8 +36,8 @@ class Anthropic(Dialect):
     api = "anthropic"
     bookkeeping = ("diagnostics", "metadata", "service_tier")
 
-    def take_conversation(self, fields: Fields) -> list[bytes]:
-        return take_system(fields, "system") + take_list(fields, "messages")
+    def take_conversation(self, fields: Fields) -> Pieces:
+        return Pieces(take_system(fields, "system"), take_list(fields, "messages"))
 
     def read(self, pieces: list[Any], notes: Notes) -> Iterator[tuple[int, list[Message]]]:
         return ((1, blocks.read_message(piece, notes)) for piece in pieces)

@@ -60,7 +60,7 @@ def read_assistant(blocks: list[Any], notes: Notes) -> Message:
 
 
 def write_assistant(message: Message) -> list[Json]:
-    blocks = list(need(message, "thinking_blocks", list, []))
+    blocks = form.sealed(message, "thinking_blocks", "thinking", "redacted_thinking")
     if not blocks and (reasoning := form.reasoning_of(message)):
         blocks.append({"type": "thinking", "thinking": reasoning, "signature": UNSIGNED})
     if text := form.said(message):

@@ -1,5 +1,6 @@
 """Serving OpenAI chat completions."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,9 @@ from rollpool_episode.history import Message
 from rollpool_protocol.events import Call
 from rollpool_worker.dialects import form
 from rollpool_worker.dialects.form import Json, Malformed, Notes, need
-from rollpool_worker.dialects.served import Dialect, Fields, Options, take, take_list
+from rollpool_worker.dialects.served import Dialect, Fields, Options, Pieces, take, take_list
+
+_WANTS_USAGE = re.compile(rb'"include_usage"\s*:\s*true')
 
 
 class Chat(Dialect):
@@ -16,11 +19,10 @@ class Chat(Dialect):
     bookkeeping = ("metadata", "prompt_cache_key", "safety_identifier", "store", "user")
     _with_usage = False
 
-    def take_conversation(self, fields: Fields) -> list[bytes]:
+    def take_conversation(self, fields: Fields) -> Pieces:
         if streaming := take(fields, "stream_options"):
-            wishes, _ = jsontext.decode_loosely(streaming)
-            self._with_usage = isinstance(wishes, dict) and bool(wishes.get("include_usage"))
-        return take_list(fields, "messages")
+            self._with_usage = bool(_WANTS_USAGE.search(streaming))
+        return Pieces([], take_list(fields, "messages"))
 
     def read(self, pieces: list[Any], notes: Notes) -> Iterator[tuple[int, list[Message]]]:
         return ((1, [read_message(piece)]) for piece in pieces)

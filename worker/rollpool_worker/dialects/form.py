@@ -90,6 +90,13 @@ def reasoning_of(message: Message) -> str:
     return text if isinstance(text, str) else ""
 
 
+def sealed(message: Message, name: str, *kinds: str) -> list[Json]:
+    """Reasoning in the form in which its API wants it back."""
+    given = message.get(name)
+    found = given if isinstance(given, list) else ()
+    return [part for part in found if isinstance(part, dict) and part.get("type") in kinds]
+
+
 def result_parts(message: Message) -> list[Json]:
     """A tool's result for an API with no flag for failure, where the text has to say it."""
     parts = parts_of(message)

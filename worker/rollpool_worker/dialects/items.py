@@ -76,7 +76,7 @@ def read_other(item: Json, notes: Notes) -> Message:
 
 
 def write_assistant(message: Message, names: dict[str, ToolName]) -> list[Json]:
-    items = list(need(message, "reasoning_items", list, []))
+    items = form.sealed(message, "reasoning_items", "reasoning")
     if not items and (reasoning := form.reasoning_of(message)):
         content = [{"type": "reasoning_text", "text": reasoning}]
         items.append({"type": "reasoning", "summary": [], "content": content})

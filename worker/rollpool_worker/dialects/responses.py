@@ -15,6 +15,7 @@ from rollpool_worker.dialects.served import (
     Dialect,
     Fields,
     Options,
+    Pieces,
     Recall,
     named_event,
     take,
@@ -40,16 +41,18 @@ class Responses(Dialect):
         super().__init__(model, recall)
         self._sequence = itertools.count()
 
-    def take_conversation(self, fields: Fields) -> list[bytes]:
-        pieces = take_system(fields, "instructions")
-        self.instructions = len(pieces)
+    def take_conversation(self, fields: Fields) -> Pieces:
+        lead = take_system(fields, "instructions")
+        self.instructions = len(lead)
         if previous := take(fields, "previous_response_id"):
-            token = str(jsontext.decode_loosely(previous)[0]).removeprefix("resp_")
+            token = previous.strip(b'"').removeprefix(b"resp_").decode(errors="replace")
             wrapper = b'{"type":"%b","message":%%b}' % _RECALLED.encode()
-            pieces += [wrapper % body for body in self.recall(token)]
+            lead += [wrapper % body for body in self.recall(token)]
         if "input" in fields and memoryview(fields["input"])[0] == ord('"'):
-            return [*pieces, b'{"role":"user","content":%b}' % bytes(fields.pop("input"))]
-        return pieces if previous and "input" not in fields else pieces + take_list(fields, "input")
+            lead.append(b'{"role":"user","content":%b}' % bytes(fields.pop("input")))
+        elif "input" in fields or not previous:
+            return Pieces(lead, take_list(fields, "input"))
+        return Pieces(lead, [])
 
     def read(self, pieces: list[Any], notes: Notes) -> Iterator[tuple[int, list[Message]]]:
         """A group is one message, or one reply with the results of its tool calls."""
@@ -163,7 +166,7 @@ def _in_pieces(item: Json) -> tuple[Json, list[tuple[str, Json]]]:
         stem, text = f"{item['type']}_{name}", item[name]
         steps = [(f"{stem}.delta", {"delta": text}), (f"{stem}.done", {name: text})]
         return empty | {name: ""}, steps
-    for index, part in enumerate(item.get("content", ())):
+    for index, part in enumerate(item.get("content") or ()):
         at, text = {"content_index": index, "logprobs": []}, part["text"]
         steps += [
             ("content_part.added", {"content_index": index, "part": part | {"text": ""}}),

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,13 @@ Recall = Callable[[str], list[bytes]]
 """From the id of an earlier answer to its conversation, without its instructions."""
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Pieces(NamedTuple):
+    """A conversation, still encoded."""
+
+    lead: list[bytes]  # Made from other fields, such as the system prompt.
+    listed: list[bytes]  # The elements of the request's list, byte for byte.
 
 
 @dataclass(slots=True)
@@ -53,8 +60,8 @@ class Dialect(ABC):
         self.options = Options()
 
     @abstractmethod
-    def take_conversation(self, fields: Fields) -> list[bytes]:
-        """Remove the conversation from a request's fields. Its pieces stay encoded."""
+    def take_conversation(self, fields: Fields) -> Pieces:
+        """Remove the conversation from a request's fields."""
 
     @abstractmethod
     def read(self, pieces: list[Any], notes: Notes) -> Iterator[tuple[int, list[Message]]]:

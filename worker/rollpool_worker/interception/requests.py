@@ -1,9 +1,11 @@
 """From a request's bytes to a node in the rollout's tree.
 
-Agents send their whole conversation with every call. Only the part that is new gets decoded: the
-rest is recognised by a hash, so the work in Python stays the same as an episode grows.
+Agents send their whole conversation with every call. Only the part that is new gets decoded. The
+rest is skipped when the request starts with the same bytes as the last, and is otherwise
+recognised message by message, by a hash.
 """
 
+import contextlib
 import zlib
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from rollpool_worker.interception.matching import Matcher
 from rollpool_worker.rollout.play import Play
 
 _REPAIRED = "the request was not strict JSON; bad characters were replaced"
+_GAP = b'"skipped"'
 _KEPT_OPTIONS = 8  # Sub-agents have tools of their own.
 _split = msgspec.json.Decoder(Fields).decode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -32,37 +35,72 @@ class Request(NamedTuple):
     notes: tuple[str, ...]
 
 
+class _Shortcut(NamedTuple):
+    """The start of the last request, down to a message that it shared with one before."""
+
+    api: str
+    data: bytes
+    list_start: int
+    lead: list[bytes]
+    key: int
+
+
 class RequestReader:
     def __init__(self, play: Play) -> None:
         self._play = play
         self._matcher = Matcher(play.recorder, play.job.agent.replay == "strict")
-        self._prefixes: dict[int, int] = {}
+        self._prefixes: dict[int, int] = {}  # From the hash of a run of pieces to its last node.
         self._options: dict[int, Options] = {}
+        self._shortcut: _Shortcut | None = None
 
     def read(self, dialect: Dialect, data: bytes, helper: bool) -> Request:
         notes: Notes = []
-        fields = _fields(data, notes)
+        if short := self._skip_ahead(dialect, data):
+            shortcut, fields, pieces = short
+            listed, position = pieces, len(shortcut.data)
+            lead, list_start, key = shortcut.lead, shortcut.list_start, shortcut.key
+        else:
+            fields = _fields(data, notes)
+            lead, listed = dialect.take_conversation(fields)
+            position = list_start = data.find(listed[0]) if listed and not notes else -1
+            pieces, key = lead + listed, hash(dialect.api)
         stream = take(fields, "stream") == b"true"
-        pieces = dialect.take_conversation(fields)
         dialect.options = options = self._read_options(dialect, fields)
-        prompt = self._thread(dialect, pieces, helper, notes)
+
+        keys = list(accumulate(map(hash, pieces), _chain, initial=key))
+        known = next((n for n in range(len(pieces), 0, -1) if keys[n] in self._prefixes), 0)
+        prompt = self._extend(dialect, pieces[known:], keys[known:], helper, notes)
+        if position >= 0 and (shared := known - (len(pieces) - len(listed))) > 0:
+            for piece in listed[:shared]:
+                position = data.index(piece, position) + len(piece)
+            self._shortcut = _Shortcut(dialect.api, data[:position], list_start, lead, keys[known])
         return Request(prompt, options, helper, stream, (*options.notes, *notes))
 
-    def _thread(self, dialect: Dialect, pieces: list[bytes], helper: bool, notes: Notes) -> int:
-        prefixes, history = self._prefixes, self._play.recorder.history
-        keys = list(accumulate(map(hash, pieces), _chain, initial=hash(dialect.api)))
-        known = next((n for n in range(len(pieces), 0, -1) if keys[n] in prefixes), 0)
-        node = prefixes[keys[known]] if known else ROOT
-        new = [self._decode(piece, notes) for piece in pieces[known:]]
+    def _skip_ahead(
+        self, dialect: Dialect, data: bytes
+    ) -> tuple[_Shortcut, Fields, list[bytes]] | None:
+        """The request without the messages of the shortcut, if it starts with them."""
+        shortcut = self._shortcut
+        if shortcut and shortcut.api == dialect.api and data.startswith(shortcut.data):
+            with contextlib.suppress(ValueError, RecursionError, Malformed):
+                fields = _split(data[: shortcut.list_start] + _GAP + data[len(shortcut.data) :])
+                lead, listed = dialect.take_conversation(fields)
+                if lead == shortcut.lead and listed[:1] == [_GAP]:
+                    return shortcut, fields, listed[1:]
+        return None
+
+    def _extend(
+        self, dialect: Dialect, pieces: list[bytes], keys: list[int], helper: bool, notes: Notes
+    ) -> int:
+        node, done = self._prefixes.get(keys[0], ROOT), 0
+        new = [self._decode(piece, notes) for piece in pieces]
         for count, messages in list(dialect.read(new, notes)):  # A bad request records nothing.
             for message in messages:
                 node = self._matcher.node(node, message, helper)
-            known += count
-            prefixes[keys[known]] = node
+            done += count
+            self._prefixes[keys[done]] = node
         if node == ROOT:
             raise Malformed("the request holds no message")
-        if history.tip == ROOT and not helper:
-            history.tip = node
         return node
 
     def _read_options(self, dialect: Dialect, fields: Fields) -> Options:
@@ -93,8 +131,8 @@ class RequestReader:
 
 def count_tokens(dialect: Dialect, data: bytes) -> int:
     fields = _fields(data, [])
-    pieces = [*dialect.take_conversation(fields), take(fields, "tools") or b""]
-    return sum(map(estimate_tokens, pieces))
+    lead, listed = dialect.take_conversation(fields)
+    return sum(map(estimate_tokens, [*lead, *listed, take(fields, "tools") or b""]))
 
 
 def _chain(prefix: int, piece: int) -> int:

@@ -11,8 +11,7 @@ from rollpool_worker.dialects.form import Json, Notes
 from rollpool_worker.models.api import LATE_SYSTEM, MEDIA, Api, Prompt, joined, marked
 
 _INSTRUCTING = ("system", "developer")
-_NOT_CHAT = ("is_error", "reasoning_items", "thinking_blocks")
-_WORDS = "|".join(["developer", *_NOT_CHAT, *MEDIA])
+_WORDS = "|".join(["developer", "is_error", *MEDIA])
 # Quotes inside JSON text are escaped, so this finds whole keys and values only.
 is_unusual = re.compile(f'"(?:{_WORDS})"|"role":"tool","content":\\['.encode()).search
 
@@ -55,9 +54,8 @@ def _adapted(
             message["role"] = "user" if LATE_SYSTEM in lacking else "system"
             if role != message["role"]:
                 notes.append(f"a {role} message was sent as a {message['role']} message")
-        if "reasoning_items" in message or "thinking_blocks" in message:
-            notes.append("another API's sealed reasoning was left out")
-        bodies[place] = jsontext.encode({n: v for n, v in message.items() if n not in _NOT_CHAT})
+        message.pop("is_error", None)
+        bodies[place] = jsontext.encode(message)
     for place, media in carried.items():
         bodies[place] += b"," + jsontext.encode({"role": "user", "content": media})
     return list(filter(None, bodies))

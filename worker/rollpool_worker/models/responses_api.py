@@ -28,7 +28,8 @@ class ResponsesApi(Api):
         if tools := api.tools_in(options):
             # Here a function is strict unless it says otherwise; in chat it is the reverse.
             options["tools"] = [
-                {"strict": False} | _flat(tool) if "function" in tool else tool for tool in tools
+                {"strict": False} | tool if tool["type"] == "function" else tool
+                for tool in map(_flat, tools)
             ]
         if isinstance(choice := options.get("tool_choice"), dict):
             options["tool_choice"] = _flat(choice)
