@@ -33,7 +33,7 @@ def podman():
     with tempfile.TemporaryDirectory(prefix="podman-") as folder:
         Path(folder, "containers.conf").write_text(
             '[containers]\ncgroups = "disabled"\ndefault_ulimits = []\n'
-            '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nruntime = "runc"\n'
+            '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nruntime = "crun"\n'
             f'tmp_dir = "{folder}/tmp"\n[network]\nnetwork_config_dir = "{folder}/net"\n'
         )
         Path(folder, "storage.conf").write_text(
@@ -56,7 +56,7 @@ def docker_setup(podman):
 
 @pytest.fixture(scope="session")
 def apptainer_setup(podman):
-    path = f"{os.environ['PATH']}:{TOOLS}/apptainer/bin"
+    path = f"{os.environ['PATH']}:{TOOLS}/conda/bin"
     if not shutil.which("apptainer", path=path):
         pytest.skip("needs apptainer; .ci/install-runtimes installs it where micromamba is")
     attempt("unshare", "--user", "--map-root-user", "--net", "true", env={})

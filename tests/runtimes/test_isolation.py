@@ -8,7 +8,8 @@ import pytest
 import rollpool as rp
 from rollpool_worker.runtimes.network import Policy
 from support.model import ScriptedModel
-from support.sandboxes import fetch, sh, work
+from support.quiz import Question, play
+from support.sandboxes import Workshop, fetch, sh, work
 
 PROXY = "${http_proxy##*:}"
 
@@ -36,6 +37,26 @@ def test_the_network_is_closed_unless_opened(isolating, model):
     if isolating.name != "docker":  # There, an open network has a loopback of its own.
         (opened,) = work(isolating.pool, model, sh(fetch(model.port)), **isolating(network="open"))
         assert "no such route" in opened["stdout"]
+
+
+def test_a_program_reaches_the_model_and_its_tools_from_a_closed_network(isolating, model):
+    program = r"""
+    post() {
+        port=${OPENAI_BASE_URL##*:}
+        exec 3<>/dev/tcp/127.0.0.1/${port%%/*}
+        printf 'POST %s HTTP/1.0\r\nHost: 127.0.0.1\r\n' $1 >&3
+        printf 'Authorization: Bearer %s\r\n' $OPENAI_API_KEY >&3
+        printf 'Accept: application/json, text/event-stream\r\n' >&3
+        printf 'Content-Type: application/json\r\n' >&3
+        printf 'Content-Length: %s\r\n\r\n%s' ${#2} "$2" >&3
+        cat <&3
+    }
+    post /mcp '{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}' | grep forward &&
+    post /v1/chat/completions '{"model": "m", "messages": [{"role": "user", "content": "hi"}]}'
+    """
+    agent = model.agent(harness=rp.Command(["bash", "-c", program]), **isolating(network="closed"))
+    trace = play(isolating.pool, agent, Question(), Workshop())
+    assert trace.reward == 1, trace.error
 
 
 def test_the_proxy_obeys_the_lists_and_is_the_only_way_out(isolating, model):
@@ -67,6 +88,23 @@ def test_a_block_list_alone_does_not_open_the_workers_machine(isolating, model):
     step = sh(fetch(PROXY, f"http://localhost:{model.port}/"))
     (result,) = work(isolating.pool, model, step, **isolating(block=["blocked.test"]))
     assert "403 Forbidden" in result["stdout"]
+
+
+@pytest.mark.heavy
+def test_apptainer_fetches_an_image_once_for_all_workers(
+    apptainer_setup, model, monkeypatch, tmp_path
+):
+    env, image = apptainer_setup
+    monkeypatch.setenv("PATH", env["PATH"])
+    (source := tmp_path / "image.tar").symlink_to(image.partition(":")[2])
+    agent = model.agent(runtime="apptainer", sandbox=rp.Sandbox(image=f"docker-archive:{source}"))
+    with rp.Pool(workers=2) as pool:
+        assert play(pool, agent, taskset=Workshop()).reward == 1
+        source.unlink()
+        assert [trace.reward for trace in pool.run(Workshop(), agent)] == [1] * 4
+        missing = rp.Sandbox(image=f"docker-archive:{tmp_path}/other.tar")
+        trace = play(pool, agent.model_copy(update={"sandbox": missing}), taskset=Workshop())
+    assert trace.error.kind == "runtime" and "cannot get" in trace.error.message
 
 
 @pytest.mark.parametrize(

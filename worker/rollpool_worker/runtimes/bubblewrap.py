@@ -4,6 +4,7 @@ import functools
 import glob
 import importlib.util
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes.local import (
     GUEST,
     PYTHON_FLAGS,
+    THREADS_PER_PROCESS,
     LocalRuntime,
     find_program,
     no_images,
@@ -28,7 +30,6 @@ _ETC = [
     *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "java*", "python3*", "perl"),
 ]
 _OUR_PACKAGES = ["rollpool", "rollpool_episode", "rollpool_protocol", "rollpool_worker"]
-_THREADS_PER_PROCESS = 16
 
 
 class Bubblewrap(LocalRuntime):
@@ -55,9 +56,12 @@ class Bubblewrap(LocalRuntime):
         }
 
     def limits(self, sandbox: Sandbox) -> dict[str, int]:
-        # The kernel counts threads. In a user namespace it counts this sandbox's alone.
-        threads = {"threads": sandbox.processes * _THREADS_PER_PROCESS} if sandbox.processes else {}
-        return super().limits(sandbox) | threads
+        limits = super().limits(sandbox)
+        # The kernel counts threads, and only from 5.14 on does it count this sandbox's alone.
+        kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+        if sandbox.processes and kernel >= [5, 14]:
+            limits["threads"] = sandbox.processes * THREADS_PER_PROCESS
+        return limits
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         root, shm = self.folder / "root", self.folder / "shm"

@@ -27,6 +27,7 @@ def choose(agent: Agent, asked: Sandbox | None, site: Site) -> tuple[Runtime, Sa
         )
     sandbox = overridden(asked, agent.sandbox)
     runtime: Runtime
+    name: str
     if isinstance(agent.runtime, str):
         module, cls = _BUILT_IN[name := agent.runtime]
         runtime = getattr(import_module(f"{__package__}.{module}"), cls)(site)

@@ -8,12 +8,19 @@ import socket
 from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
+from rollpool_worker.node.reaping import WORKER_VARIABLE
 from rollpool_worker.runtimes import leftovers, toolkit
-from rollpool_worker.runtimes.local import LocalRuntime, call, exited, find_program, needs_image
+from rollpool_worker.runtimes.local import (
+    THREADS_PER_PROCESS,
+    LocalRuntime,
+    call,
+    exited,
+    find_program,
+    needs_image,
+)
 from rollpool_worker.runtimes.site import locked
 
 _LINK_INSIDE = "/.rollpool-link"
-_THREADS_PER_PROCESS = 16
 _GUEST_BYTES = 32 << 20
 
 
@@ -46,8 +53,8 @@ class Docker(LocalRuntime):
         ):
             if (
                 (self.name, image) not in self.site.images
-                and await call([self._program, "image", "inspect", image], log)
-                and (said := await call([self._program, "pull", image], log))
+                and await call([self._program, "image", "inspect", image], log, _cli_environment())
+                and (said := await call([self._program, "pull", image], log, _cli_environment()))
             ):
                 raise InfrastructureError(f"{self._program} cannot get {image!r}: {said}")
             self.site.images.add((self.name, image))
@@ -62,7 +69,7 @@ class Docker(LocalRuntime):
             *(self._program, "run", "--rm", "--pull=never", f"--name={container}"),
             *(f"--label=rollpool.worker={self.site.worker}", f"--label=rollpool.rollout={name}"),
             *("--security-opt=no-new-privileges", "--cap-drop=NET_RAW", "--cap-drop=MKNOD"),
-            *("--no-healthcheck", "--log-driver=none", "--hostname=sandbox"),
+            *("--no-healthcheck", "--log-driver=none", "--stop-timeout=0", "--hostname=sandbox"),
             *([] if is_open else ["--network=none"]),
             *_resources(sandbox),
             *(f"--volume={source}:{inside}:ro,z" for inside, source in mounts.items()),
@@ -71,8 +78,10 @@ class Docker(LocalRuntime):
             f"{_LINK_INSIDE}/socket",
         ]
         leftovers.note_undo(self.folder, [self._program, "rm", "--force", "--volumes", container])
-        # The CLI needs its settings. Podman would hand the proxy's, password and all, inside.
-        env = {key: value for key, value in os.environ.items() if key.lower()[-6:] != "_proxy"}
+        # Podman would hand the proxy's variables, password and all, to the container.
+        env = {
+            key: value for key, value in _cli_environment().items() if key.lower()[-6:] != "_proxy"
+        }
         with socket.socket(socket.AF_UNIX) as listener:
             place = os.open(meeting, os.O_RDONLY)
             try:
@@ -82,7 +91,7 @@ class Docker(LocalRuntime):
             (meeting / "socket").chmod(0o666)
             listener.listen(1)
             listener.setblocking(False)
-            self.spawn(command, env).close()
+            self.spawn(command, env, marked=False).close()
             return await self._accept(listener)
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
@@ -96,11 +105,16 @@ class Docker(LocalRuntime):
                 await asyncio.sleep(0.02)
 
 
+def _cli_environment() -> dict[str, str]:
+    """Not marked as this worker's: Podman starts helpers that other workers' containers need."""
+    return {key: value for key, value in os.environ.items() if key != WORKER_VARIABLE}
+
+
 def _resources(sandbox: Sandbox) -> list[str]:
     """The kernel's limits. The guest keeps within them, and tells a command why it was killed."""
     flags = [f"--cpus={sandbox.cpus:.3f}"] if sandbox.cpus else []
     if sandbox.memory_bytes:
         flags += [f"--{f}={sandbox.memory_bytes + _GUEST_BYTES}" for f in ("memory", "memory-swap")]
     if sandbox.processes:
-        flags.append(f"--pids-limit={sandbox.processes * _THREADS_PER_PROCESS}")
+        flags.append(f"--pids-limit={sandbox.processes * THREADS_PER_PROCESS}")
     return flags

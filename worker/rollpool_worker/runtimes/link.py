@@ -8,6 +8,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from rollpool_episode.errors import InfrastructureError
 from rollpool_worker.runtimes.guest import ANSWER, EXITED, REQUEST
@@ -65,8 +66,8 @@ class Link:
     async def ask(self, name: str, *arguments: object, files: Sequence[int] = ()) -> int:
         """`files` are ours to close from here on."""
         number = self._send(name, arguments, list(files))
-        answer = self._asked[number] = self._loop.create_future()
-        return await answer
+        self._asked[number] = self._loop.create_future()
+        return await self._asked[number]
 
     def start(self, name: str, *arguments: object) -> Command:
         ends: list[int] = []
@@ -112,7 +113,7 @@ class Link:
             command.close()
         self._commands.clear()
 
-    def _send(self, name: str, arguments: tuple[object, ...], files: list[int]) -> int:
+    def _send(self, name: str, arguments: tuple[Any, ...], files: list[int]) -> int:
         if self.closed:
             _close(files)
             raise InfrastructureError(_LOST)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 GUEST = os.path.realpath(guest.__file__)
 PYTHON_FLAGS = ["-I", "-S", "-B", "-X", "utf8"]
+THREADS_PER_PROCESS = 16  # For limits that the kernel counts in threads.
 _EXIT_S = 10.0
 
 
@@ -161,7 +162,11 @@ class LocalRuntime(Runtime):
         return self._link
 
     def spawn(
-        self, command: list[str], env: Mapping[str, str], cwd: str | None = None
+        self,
+        command: list[str],
+        env: Mapping[str, str],
+        cwd: str | None = None,
+        marked: bool = True,
     ) -> socket.socket:
         """Returns the other end of the program's standard input."""
         ours, theirs = socket.socketpair()
@@ -172,7 +177,7 @@ class LocalRuntime(Runtime):
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=log,
-                    env={**env, **worker_mark()},
+                    env={**env, **(_worker_mark() if marked else {})},
                     cwd=cwd,
                     start_new_session=True,
                 )
@@ -188,7 +193,7 @@ class LocalRuntime(Runtime):
         return InfrastructureError(f"{self.name} could not start a sandbox: {said or 'no message'}")
 
 
-def worker_mark() -> dict[str, str]:
+def _worker_mark() -> dict[str, str]:
     """By this, the node knows a dead worker's processes."""
     return {WORKER_VARIABLE: os.environ.get(WORKER_VARIABLE, "")}
 

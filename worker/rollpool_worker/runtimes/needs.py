@@ -31,6 +31,4 @@ def vet(agent: Agent, plan: TaskPlan, toolbox: Toolbox, services: Services) -> b
         choose(agent, asked, services.site)
     hooks = plan.setup, plan.finalize, plan.teardown
     methods = [*filter(None, hooks), *plan.rewards, *plan.metrics, *plan.stops]
-    return (
-        agent.harness == "bash" or tools_want_runtime(toolbox) or any(map(wants_runtime, methods))
-    )
+    return tools_want_runtime(toolbox) or any(map(wants_runtime, methods))

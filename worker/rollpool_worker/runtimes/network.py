@@ -17,7 +17,7 @@ from rollpool_worker.runtimes.link import Link
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _MOST_CONNECTIONS = 256
-_CONNECT_S = 30
+_CONNECT_S, _LINGER_S = 30, 5
 _HOP_HEADERS = (b"proxy-", b"connection:", b"keep-alive:", b"host:")
 
 
@@ -105,11 +105,15 @@ class Gateway:
 
 
 async def _relay(inside: Streams, dial: Callable[[Streams], Awaitable[Streams]]) -> None:
-    with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
+    with contextlib.suppress(OSError, EOFError, RuntimeError, asyncio.LimitOverrunError):
         try:
             outside = await dial(inside)
         except _Refused as refusal:
             inside[1].write(refusal.reply)
+            inside[1].write_eof()
+            async with asyncio.timeout(_LINGER_S):  # Closing on unread data would reset the reply.
+                while await inside[0].read(1 << 18):
+                    pass
         else:
             sending = asyncio.create_task(_pour(inside[0], outside[1]))
             try:
