@@ -40,11 +40,10 @@ class Messes(rp.Taskset[Messy]):
 def census(folder: str) -> dict[str, int]:
     """Connections are left out: those to the model server are pooled, and come and go."""
     family = psutil.Process().children(recursive=True)
+    names = [name for _, folders, files in os.walk(folder) for name in folders + files]
     return {
         "processes": len(family),
-        "files": sum(
-            not name.endswith(".lock") for _, *names in os.walk(folder) for name in sum(names, [])
-        ),
+        "files": sum(not name.endswith(".lock") for name in names),  # A node keeps a few locks.
         "descriptors": sum(
             p.num_fds() - sum(bool(c.raddr) for c in p.net_connections("tcp")) for p in family
         ),
