@@ -1,6 +1,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anthropic
 import openai
@@ -57,28 +58,24 @@ def test_a_retry_gets_the_finished_reply_and_a_plain_repeat_is_a_new_sample(desk
 
 
 def test_a_reply_that_nobody_got_is_kept_for_a_repeat_and_is_not_the_conversation(desk, model):
-    gate = model.gate()
+    gates = {"again": model.gate(), "never": model.gate()}
 
     async def script(request):
-        if request.prompt != "other":
-            await gate.wait()
+        await gates[request.prompt].wait()
         return f"to {request.prompt}"
 
     model.script = script
-    desk.open()
-    leaving = [desk.send("responses", {"input": prompt}) for prompt in ("again", "never")]
-    wait_until(lambda: gate.waiting == 2)
-    for connection in leaving:
-        connection.close()
-    desk.chat("other")
-    again = desk.send("responses", {"input": "again"})
-    desk.openai.models.list()
-    gate.open()
-    assert b"to again" in again.getresponse().read()
-    wait_until(lambda: not gate.waiting)
-    desk.openai.models.list()
+    desk.open(max_turns=2)
+    for prompt, gate in gates.items():
+        with closing(desk.send("responses", {"input": prompt})):
+            wait_until(lambda gate=gate: gate.waiting)
+    desk.openai.models.list()  # By now the server has seen both leave.
+    gates["again"].open()
+    assert desk.openai.responses.create(model="x", input="again").output_text == "to again"
+    gates["never"].open()
+    assert desk.post(CHAT, GO)[1]["error"]["code"] == "max_turns"  # Said once nothing is running.
     trace = desk.finish()
-    assert (len(model.requests), trace.last_reply) == (3, "to again")
+    assert (len(model.requests), len(trace.calls), trace.last_reply) == (2, 2, "to again")
 
 
 def test_a_call_that_was_left_running_ends_with_the_rollout(desk, model):

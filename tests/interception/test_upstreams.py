@@ -3,7 +3,7 @@ import openai
 import pytest
 
 import rollpool as rp
-from support.model import calls, refusal
+from support.model import calls, completion, refusal
 from support.quiz import Question, Quiz, play, tool_results
 from support.sdk_agents import AGENTS
 
@@ -153,6 +153,28 @@ def test_the_runs_length_limit_shrinks_the_agents_thinking(desk, model):
     messages = [{"role": "user", "content": "Go."}]
     desk.anthropic.messages.create(model="x", max_tokens=8000, thinking=thinking, messages=messages)
     assert model.requests[0].body["thinking"]["budget_tokens"] == 1999
+
+
+@pytest.mark.parametrize(
+    ("api", "words", "then"),
+    [
+        ("chat", "max_tokens=128000 cannot be greater than max_model_len=4096.", None),
+        ("anthropic", "max_tokens: 128000 > 64000, which is the maximum allowed number", 8192),
+    ],
+)
+def test_an_agent_may_ask_for_more_than_the_model_can_write(desk, model, api, words, then):
+    replies = [refusal(400, words), completion("42") | {"content": []}]
+    model.script = lambda request: replies.pop(0)
+    desk.open(api=api)
+    desk.chat("Go.", max_tokens=128_000)
+    assert [request.body.get("max_tokens") for request in model.requests] == [128_000, then]
+    assert "cannot write 128000 tokens" in desk.finish().calls[0].notes[0]
+
+
+def test_the_end_of_a_budget_is_no_less_than_responses_takes(pool, model):
+    model.script = like_responses
+    play(pool, model.agent(api="responses", max_output_tokens=20), taskset=Loud())
+    assert [request.body["max_output_tokens"] for request in model.requests] == [20, 16]
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,31 @@
 """One agent's calls to its model servers, with bounded retries."""
 
 import asyncio
-import math
 import os
 import random
 import re
 import zlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 from urllib.parse import quote, urlsplit
 
-from rollpool_episode import jsontext
 from rollpool_episode.agent import Agent
 from rollpool_episode.settings import Limits, over_limit
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Clock, Expired, Scope
-from rollpool_worker.dialects.form import Json, Malformed, Notes
+from rollpool_worker.dialects.form import Json, Malformed
 from rollpool_worker.faults import Fault
 from rollpool_worker.models.anthropic_api import AnthropicApi
-from rollpool_worker.models.api import LATE_SYSTEM, Api, Prompt, media_in
+from rollpool_worker.models.api import Api, Prompt
 from rollpool_worker.models.chat_api import ChatApi
+from rollpool_worker.models.drafts import Draft, Drafter
 from rollpool_worker.models.http import Broken, Origin, Response, TooLarge, Unreachable
 from rollpool_worker.models.refusals import Cause, Refusal
 from rollpool_worker.models.replies import BadReply, Reply, read_reply
 from rollpool_worker.models.responses_api import ResponsesApi
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _LONGEST_RETRY_AFTER_S = 0.5, 30.0, 120.0
-_LENGTH_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _APIS = {"chat": ChatApi(), "responses": ResponsesApi(), "anthropic": AnthropicApi()}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PLAIN_SESSION = re.compile(r"[!-~]+")
@@ -50,17 +47,6 @@ class _Server(NamedTuple):
     url: str
     origin: Origin
     head: bytes
-
-
-@dataclass(slots=True)
-class _Draft:
-    """A request, as it changes with each refusal."""
-
-    prompt: Prompt
-    settings: Json
-    notes: Notes
-    lacking: frozenset[str]
-    guessed_length: bool = False  # Only the budget asked for a limit on the reply.
 
 
 class _Setback(Exception):
@@ -87,24 +73,7 @@ class ModelClient:
         urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
         self._servers = [_server(url, api, headers, origin) for url in urls]
         self._session_header = (agent.session_header or "").encode()
-        self._fixed_notes: Notes = []
-        try:
-            self._fixed = {"model": agent.model, **api.options(agent.sampling, self._fixed_notes)}
-        except Malformed as error:
-            raise UsageError(f"the agent's sampling does not fit its API: {error}") from None
-        if agent.max_tokens is not None:
-            self._fixed[_length_name(self._fixed) or api.length_limit] = agent.max_tokens
-        self._fixes_length = _length_name(self._fixed) is not None
-        self._unsupported: set[str] = set()
-        self._lacking: frozenset[str] = frozenset()
-
-    def length_limit(self, options: Json, longest: int | None) -> float:
-        """The most tokens that a reply to such a request can have."""
-        limit = math.inf if longest is None else longest
-        for settings in (self._fixed, options, self._api.defaults):
-            if name := _length_name(settings):
-                return min(limit, settings[name]) if type(settings[name]) is int else limit
-        return limit
+        self.drafter = Drafter(agent, api, notify)
 
     async def complete(
         self, caller: Caller, prompt: Prompt, options: Json, longest: int | None = None
@@ -114,12 +83,12 @@ class ModelClient:
         `longest` is what the rollout's budget leaves for the reply.
         """
         try:
-            return await self._complete(caller, self._draft(prompt, options, longest))
+            return await self._complete(caller, self.drafter.draft(prompt, options, longest))
         except Malformed as error:
             message = f"the request cannot be put to the model's API: {error}"
             raise Fault("model", message, "request_refused") from None
 
-    async def _complete(self, caller: Caller, draft: _Draft) -> Reply:
+    async def _complete(self, caller: Caller, draft: Draft) -> Reply:
         # A group shares its prompt, so it shares a server's prefix cache.
         turn = zlib.crc32(caller.group_id.encode()) if len(self._servers) > 1 else 0
         tries = 0
@@ -127,13 +96,14 @@ class ModelClient:
             server = self._servers[(turn + tries) % len(self._servers)]
             notes = list(draft.notes)
             try:
-                answer = await self._try(caller, server, self._body(draft, notes))
+                answer = await self._try(caller, server, self.drafter.body(draft, notes))
                 if isinstance(answer, Reply):
                     answer.tries = tries + 1
                     if notes:
                         answer.notes = tuple(dict.fromkeys([*answer.notes, *notes]))
                     return answer
-                self._adapt(server, answer, draft)
+                if not self.drafter.adapt(answer, draft):
+                    self._fail(server, answer)
             except _Setback as setback:
                 tries += 1
                 text = self._redact(setback.text)
@@ -144,30 +114,6 @@ class ModelClient:
                 backoff = min(_FIRST_BACKOFF_S * 2 ** min(tries - 1, 10), _LONGEST_BACKOFF_S)
                 asked = min(_LONGEST_RETRY_AFTER_S, setback.wait_s) if setback.wait_s > 0 else 0
                 await asyncio.sleep(max(asked, backoff * _jitter.uniform(0.75, 1)))
-
-    def _draft(self, prompt: Prompt, options: Json, longest: int | None) -> _Draft:
-        api, notes = self._api, list(self._fixed_notes)
-        options = api.defaults | api.options(options, notes)
-        if self._fixes_length:
-            for name in _LENGTH_LIMITS:
-                options.pop(name, None)
-        draft = _Draft(prompt, options | self._fixed, notes, self._lacking)
-        settings = draft.settings
-        if longest is not None:
-            name = _length_name(settings) or api.length_limit
-            own = settings.get(name)
-            if type(own) is not int or own > longest:
-                settings[name], draft.guessed_length = longest, own is None
-                if own is not None:
-                    notes.append(f"{name} was cut to {longest} to fit the token budget")
-        api.reconcile(settings, notes)
-        if self._unsupported:
-            notes += [_do_without(n, settings) for n in sorted(self._unsupported & settings.keys())]
-        return draft
-
-    def _body(self, draft: _Draft, notes: Notes) -> bytes:
-        conversation = self._api.conversation(draft.prompt, draft.lacking, notes)
-        return b"%b,%b}" % (jsontext.encode(draft.settings)[:-1], conversation)
 
     async def _try(self, caller: Caller, server: _Server, body: bytes) -> Reply | Refusal:
         limits, head, tokens = self._limits, server.head, 0
@@ -206,23 +152,9 @@ class ModelClient:
         finally:
             caller.return_permit(tokens)
 
-    def _adapt(self, server: _Server, refusal: Refusal, draft: _Draft) -> None:
-        """Change the request into one that the server may take. Or raise."""
+    def _fail(self, server: _Server, refusal: Refusal) -> NoReturn:
         text = f"{server.url} answered {refusal.status}: {self._redact(refusal.words)}"
-        cause, settings = refusal.cause, draft.settings
-        if cause in (Cause.REQUEST, Cause.PASSING) and self._adapt_messages(refusal, draft):
-            return
-        if refused := refusal.unsupported(settings.keys() - self._api.essential):
-            self._unsupported.add(refused)
-            draft.notes.append(_do_without(refused, settings))
-            self._notify(draft.notes[-1])
-            return
-        length = _length_name(settings)
-        if draft.guessed_length and length and refusal.is_about_length:
-            # The budget is more than the server would ever write.
-            del settings[length]
-            return
-        match cause:
+        match refusal.cause:
             case Cause.PASSING:
                 raise _Setback(text, refusal.retry_after_s())
             case Cause.KEY:
@@ -231,25 +163,10 @@ class ModelClient:
             case Cause.QUOTA:
                 raise Fault("model", text, "quota_spent")
             case Cause.OVERFLOW:
-                room = refusal.room_for_reply()
-                if length and isinstance(settings[length], int) and 0 < room < settings[length]:
-                    settings[length] = room
-                    draft.notes.append(f"{length} was cut to {room} to fit the context window")
-                    return
                 raise Fault("model", text, "context")
         if refusal.status == 404:
             text += " Check the model's name, and the URL, which usually ends in /v1."
         raise Fault("model", text, "request_refused")
-
-    def _adapt_messages(self, refusal: Refusal, draft: _Draft) -> bool:
-        refused, lasting = refusal.media(media_in(draft.prompt) - draft.lacking)
-        if refusal.is_about_system_messages:
-            refused, lasting = {LATE_SYSTEM} - draft.lacking, True
-        draft.lacking |= refused
-        if lasting and (new := refused - self._lacking):
-            self._lacking |= new
-            self._notify(f"the model takes no {' or '.join(sorted(new))}; see the calls' notes")
-        return bool(refused)
 
     def _headers(self, agent: Agent) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
@@ -294,15 +211,3 @@ def _read(server: _Server, response: Response, limits: Limits, api: Api) -> Repl
         return read_reply(response.body, limits, api)
     except BadReply as error:
         raise _Setback(f"{server.url}: {error}: {Refusal(response).words}") from None
-
-
-def _length_name(settings: Json) -> str | None:
-    return next((name for name in _LENGTH_LIMITS if settings.get(name) is not None), None)
-
-
-def _do_without(name: str, request: Json) -> str:
-    value = request.pop(name)
-    if name == "max_tokens":
-        request["max_completion_tokens"] = value
-        return "the model refuses max_tokens, so it was sent as max_completion_tokens"
-    return f"the model refuses {name}, so it was left out"

@@ -28,7 +28,7 @@ _NEVER = re.compile(
     re.IGNORECASE,
 )
 _LATE_SYSTEM = re.compile(r"system message must be|only the first message can be a system", re.I)
-_LENGTH = re.compile(r"max_(completion_|output_|new_)?tokens")
+_LENGTH = re.compile(r"max_\w*tokens.{0,60}(too large|greater than|maximum allowed|at most)")
 _QUOTED = re.compile(r"""['"`](\w+)['"`]""")
 _QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing_hard")
 _KEY = re.compile(r"api.?key|authenticat|unauthori[sz]ed|credential", re.IGNORECASE)

@@ -10,6 +10,8 @@ from rollpool_worker.dialects.form import Json, Notes, need
 from rollpool_worker.models import api
 from rollpool_worker.models.api import Api, Prompt
 
+_LEAST_TOKENS = 16
+
 
 class ResponsesApi(Api):
     route = "responses"
@@ -37,6 +39,11 @@ class ResponsesApi(Api):
         if text := form.present(format=shape and _flat(shape), verbosity=verbosity):
             options["text"] = need(options, "text", dict, {}) | text
         return options
+
+    def reconcile(self, request: Json, notes: Notes) -> None:
+        if isinstance(length := request.get(self.length_limit), int) and length < _LEAST_TOKENS:
+            request[self.length_limit] = _LEAST_TOKENS
+            notes.append(f"{self.length_limit} was raised to {_LEAST_TOKENS}, the API's least")
 
     def conversation(self, prompt: Prompt, lacking: Set[str], notes: Notes) -> bytes:
         messages = (api.marked(jsontext.decode(body), lacking, notes) for body in prompt.bodies)
