@@ -31,13 +31,13 @@ def is_running(process):
         return False
 
 
-def rollpool(*arguments, env=None, **options):
+def rollpool(*arguments, env=None, seconds=100, **options):
     """Run a command to its end."""
     return subprocess.run(
         [*ROLLPOOL, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=seconds,
         env=os.environ | (env or {}),
         **options,
     )
