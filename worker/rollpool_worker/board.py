@@ -13,14 +13,14 @@ THREADS = 1024
 LOOP = 0  # The event loop's slot. The others belong to threads.
 
 # Places in `vitals`.
-BEAT, CLOCK, LAG, IN_FLIGHT, CAPACITY, LEAVING = range(6)
+BEAT, GIL_BEAT, CLOCK, LAG, IN_FLIGHT, CAPACITY, LEAVING, SELF_KILLED = range(8)
 _VITALS_BYTES = 64
 _COLUMN_BYTES = 8 * (THREADS + 1)
 
 
 class Marker(NamedTuple):
     slot: int
-    owner: int  # A lease or a job.
+    owner: int  # A lease, or the negative of a job.
     deadline: float  # On the worker's own clock.
     thread: int
 

@@ -14,6 +14,8 @@ from rollpool_worker.board import BEAT_S
 TICK_S = BEAT_S
 _MOST_PER_TICK_S = 3 * TICK_S
 _PATIENCE_S = 5.0  # For code that was cancelled and has not finished.
+_POLITE_CANCELS = 2
+_LAST_CHANCE_S = 1.0
 
 
 class Expired(Exception):
@@ -82,13 +84,22 @@ class Scope:
     def expired(self) -> bool:
         return self._cancels > 0
 
+    @property
+    def open(self) -> bool:
+        return self._task is not None
+
+    @property
+    def forsaken(self) -> bool:
+        """The user code inside has ignored two cancellations, and is not to be resumed."""
+        return self._cancels > _POLITE_CANCELS
+
     def expire(self) -> None:
-        """Cancel the code inside. It is cancelled once more if it lingers, and then given up."""
+        """Cancel the code inside, again if it lingers, then forsake it, then give up."""
         if self._task is None:
             return
-        if self._cancels < 2:
+        if not self.forsaken:
             self._cancels += 1
-            self.at = self._clock.now + _PATIENCE_S
+            self.at = self._clock.now + (_LAST_CHANCE_S if self.forsaken else _PATIENCE_S)
             self._task.cancel()
         else:
             self.at = math.inf

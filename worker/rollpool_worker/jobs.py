@@ -124,7 +124,7 @@ class Jobs:
         async with shared.lock:
             try:
                 with Scope(services.clock, seconds) as job.scope:
-                    invoke = partial(services.user.call, job.id, job.scope)
+                    invoke = partial(services.user.call, -job.id, job.scope)
                     job.agent = agent = await invoke(_exclusively, shipping.unpack_agent, parcel)
                     if shared.toolbox is None or parcel.code not in shared.plans:
                         taskset, shared.plans[parcel.code] = await invoke(_load, parcel)
@@ -150,7 +150,8 @@ class Jobs:
 
     async def _stop(self, job: Job, toolbox: Toolbox | None) -> None:
         if toolbox is not None:
-            await self._services.stop_toolbox(job.id, job.id, DEFAULT_TIMEOUTS["finalize"], toolbox)
+            seconds = DEFAULT_TIMEOUTS["finalize"]
+            await self._services.stop_toolbox(-job.id, job.id, seconds, toolbox)
 
 
 def _exclusively(load: Callable[[Any], T], parcel: shipping.Parcel) -> T:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollpool_worker.board import THREADS, Board
+from rollpool_worker.clock import Scope
 
 _IDLE_S = 10.0
 _INTERRUPT_AFTER_S = 1.0
@@ -29,7 +30,7 @@ class Abandoned(BaseException):
 class _Job:
     call: Callable[[], Any]
     owner: int
-    deadline: float
+    scope: Scope
     future: asyncio.Future[tuple[Any, BaseException | None]]
     thread: int | None = None  # Set while it runs.
     interrupted: bool = False
@@ -48,8 +49,8 @@ class Threads:
         self._finished: list[tuple[_Job, Any, BaseException | None]] = []
         self._abandoned: dict[_Job, float] = {}
 
-    async def run(self, call: Callable[[], Any], owner: int, deadline: float) -> Any:
-        job = _Job(call, owner, deadline, self._loop.create_future())
+    async def run(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
+        job = _Job(call, owner, scope, self._loop.create_future())
         with self._lock:
             self._jobs.append(job)
             self._summon()
@@ -128,7 +129,7 @@ class Threads:
 
     def _work(self, job: _Job, slot: int) -> None:
         board, result, error = self._board, None, None
-        board.deadlines[slot], board.owners[slot] = job.deadline, job.owner
+        board.deadlines[slot], board.owners[slot] = job.scope.at, job.owner if job.scope.open else 0
         try:
             try:
                 result = job.call()

@@ -18,6 +18,9 @@ class UserCode:
     def __init__(self, board: Board) -> None:
         self.threads = Threads(board)
         self._owners, self._deadlines = board.owners, board.deadlines
+        self._caller: tuple[int, Scope] | None = None
+        self.forsaken: list[object] = []
+        """Coroutines that must never run again, as they would if they were freed."""
         board.threads[LOOP] = threading.get_native_id()
 
     def call(
@@ -31,7 +34,7 @@ class UserCode:
     ) -> Awaitable[Any]:
         """`scope` gives the deadline by which a stall in this call is judged."""
         if inspect.iscoroutinefunction(function):
-            return self._marked(function(*args, **kwargs), owner, scope)
+            return self.marked(function(*args, **kwargs), owner, scope)
         return self._in_thread(partial(function, *args, **kwargs), owner, scope)
 
     def inline(self, owner: int, scope: Scope, function: Callable[..., T], /, *args: object) -> T:
@@ -43,31 +46,40 @@ class UserCode:
             self._owners[LOOP] = outer
 
     async def _in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
-        result = await self.threads.run(call, owner, scope.at)
+        result = await self.threads.run(call, owner, scope)
         if inspect.iscoroutine(result):  # An `async def` behind a plain decorator.
-            return await self._marked(result, owner, scope)
+            return await self.marked(result, owner, scope)
         return result
 
+    def caller(self) -> tuple[int, Scope] | None:
+        """The owner and scope of the coroutine that the loop is running, if it is a user's."""
+        return self._caller
+
     @types.coroutine
-    def _marked(
+    def marked(
         self, coroutine: Coroutine[Any, Any, Any], owner: int, scope: Scope
     ) -> Generator[Any, Any, Any]:
-        """Await a coroutine, with the marker up for each step that it takes."""
-        owners, deadlines = self._owners, self._deadlines
+        """Await a coroutine, with the marker up for each step that it takes within its scope."""
+        owners, deadlines, caller = self._owners, self._deadlines, (owner, scope)
         step: Callable[[Any], Any] = coroutine.send
         value: Any = None
         while True:
-            deadlines[LOOP], outer, owners[LOOP] = scope.at, owners[LOOP], owner
+            outer, outer_caller = owners[LOOP], self._caller
+            if scope.open:
+                deadlines[LOOP], owners[LOOP], self._caller = scope.at, owner, caller
             try:
                 awaited = step(value)
             except StopIteration as finished:
                 return finished.value
             finally:
-                owners[LOOP], value = outer, None
+                owners[LOOP], self._caller, value = outer, outer_caller, None
             try:
                 step, value = coroutine.send, (yield awaited)
             except GeneratorExit:
                 coroutine.close()
                 raise
             except BaseException as error:
+                if scope.forsaken:
+                    self.forsaken.append(coroutine)
+                    raise
                 step, value = coroutine.throw, error

@@ -25,6 +25,7 @@ from rollpool_worker.node.settings import (
     RETIRE_SIGNAL,
     WorkerSpec,
 )
+from rollpool_worker.offspring import mark_offspring
 from rollpool_worker.rollout.stages import Rollout
 from rollpool_worker.services import Services
 
@@ -34,11 +35,11 @@ _GOODBYE_S = 2.0
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: WorkerSpec, board: Board) -> None:
+        self._spec, self._board = spec, board
         self._loop = asyncio.get_running_loop()
-        self._board = Board(spec.board_path)
         self._services = services = Services(self._board, self._recycle)
+        mark_offspring(services.user)
         self._jobs = Jobs(services)
         self._memory = MemoryKeeper(spec.memory_limit_bytes)
         self._rollouts: dict[int, Rollout] = {}
@@ -96,6 +97,7 @@ class Worker:
             return
         rollout = self._rollouts[assign.lease] = Rollout(self._services, job, attempt, self._ended)
         self._started += 1
+        self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
         self._services.spawn(rollout.run(assign))
 
     def revoke(self, lease: int, hand_back: bool) -> None:
@@ -114,6 +116,7 @@ class Worker:
 
     def _ended(self, lease: int) -> None:
         del self._rollouts[lease]
+        self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
         if self._leaving and not self._rollouts:
             self._drained.set()
 
@@ -121,10 +124,10 @@ class Worker:
     def _leaving(self) -> bool:
         return self._hand_back_at < math.inf
 
-    def _recycle(self, reason: str) -> None:
+    def _recycle(self, reason: str, grace_s: float | None = None) -> None:
         if not self._leaving:
             log.warning(f"replacing worker {os.getpid()}: {reason}", worker=self._spec.id)
-            self._drain(self._spec.grace_s)
+            self._drain(self._spec.grace_s if grace_s is None else grace_s)
 
     def _drain(self, grace_s: float) -> None:
         """Take no more work, and hand back what has not finished within the grace period."""
@@ -146,7 +149,6 @@ class Worker:
         clock.advance(now - last)
         vitals[boards.CLOCK], vitals[boards.BEAT] = clock.now, now
         vitals[boards.LAG] = max(0.0, now - last - TICK_S)
-        vitals[boards.IN_FLIGHT] = len(self._rollouts)
         if last < self._hand_back_at <= now or (self._hand_back_at <= now and not count % 10):
             self._hand_back()
         if not count % _TICKS_PER_CHORE:
@@ -157,9 +159,13 @@ class Worker:
             origin.close_idle()
         if self._services.user.threads.sweep():
             self._recycle("threads of cancelled or overdue code are still running")
+        if self._services.user.forsaken:  # It may hold locks or connections that others need.
+            self._recycle("code went on running after it was cancelled")
         memory = self._memory.check(len(self._rollouts), self._started)
         # A worker that is over the limit before its first rollout would be no better replaced.
         if memory is Memory.OVER and self._started:
-            self._recycle(f"it is over its memory limit of {self._spec.memory_limit_bytes:,} bytes")
+            # Its rollouts finish here: handed back, they would fill the next worker just the same.
+            limit = self._spec.memory_limit_bytes
+            self._recycle(f"it is over its memory limit of {limit:,} bytes", RETIRE_S)
         if not self._leaving:
             self._core.grant(0 if memory is not Memory.FINE and self._rollouts else self._capacity)

@@ -10,7 +10,7 @@ from collections.abc import Container
 
 import psutil
 
-WORKER_VARIABLE = "ROLLPOOL_WORKER"
+_LEFTOVERS_S = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -23,16 +23,40 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def kill_leftovers(pid: int, worker: str, spare: Container[int]) -> None:
+def brand_descendants() -> None:
+    """Record our pid in a limit that Linux no longer uses.
+
+    Unlike a session or an environment, it stays with a daemon through every fork and exec.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(psutil.Error, OSError, ValueError):
+            _, hard = psutil.Process().rlimit(psutil.RLIMIT_LOCKS)
+            psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (os.getpid(), hard))
+
+
+def kill_leftovers(pid: int, spare: Container[int]) -> None:
     """Kill what a dead worker started: its process group, and the daemons it left to us."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error, OSError):
-            if child.pid not in spare and (
-                os.getsid(child.pid) == pid or child.environ().get(WORKER_VARIABLE) == worker
-            ):
+    deadline = time.monotonic() + _LEFTOVERS_S
+    # Again and again, since what they fork as they die is left to us too.
+    while time.monotonic() < deadline:
+        children = psutil.Process().children()
+        left = [child for child in children if child.pid not in spare and _is_left_by(pid, child)]
+        if not left:
+            return
+        for child in left:
+            with contextlib.suppress(psutil.Error):
                 _kill([child, *child.children(recursive=True)])
+        psutil.wait_procs(left, timeout=0.05)
+
+
+def _is_left_by(worker: int, child: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        return os.getsid(child.pid) == worker or (
+            sys.platform == "linux" and child.rlimit(psutil.RLIMIT_LOCKS)[0] == worker
+        )
+    return False
 
 
 def kill_descendants(spare: Container[int] = ()) -> None:

@@ -12,6 +12,7 @@ from rollpool_worker.node.resources import cpu_limit
 # Three ways to ask a worker to leave. SIGTERM, the third, gives it the node's grace period.
 RETIRE_SIGNAL, RETIRE_S = signal.SIGUSR1, 600.0
 HAND_BACK_SIGNAL = signal.SIGUSR2
+LEAVE_SIGNALS = {signal.SIGTERM, RETIRE_SIGNAL, HAND_BACK_SIGNAL}
 REFUSED_STATUS = 78
 CAPACITY = 4096
 SMALLEST_MEMORY_LIMIT = 100 << 20

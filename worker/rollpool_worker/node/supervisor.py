@@ -187,11 +187,12 @@ class Supervisor:
         if isinstance(news, Exited):
             self._bury(news.id, news.status)
         else:
-            self._forker.process.wait()
+            status = self._forker.process.wait()
             reaping.kill_descendants(spare=self._own_children())
             for id in list(self._workers):
                 self._bury(id, -signal.SIGKILL)
-            self._count_failed_start()
+            if status != -signal.SIGKILL:
+                self._count_failed_start()
             if not self.stopping:
                 self._forker = Forker(self._folder, self._on_news)
         self._adjust()

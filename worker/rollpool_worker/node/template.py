@@ -13,27 +13,23 @@ import signal
 import socket
 import sys
 import time
-import traceback
-from typing import NoReturn
 
 import msgspec
-import uvloop
 
 from rollpool_episode import shipping
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task
 from rollpool_worker.node import reaping
+from rollpool_worker.node.child import be_worker
 from rollpool_worker.node.settings import (
     HAND_BACK_SIGNAL,
-    RETIRE_SIGNAL,
+    LEAVE_SIGNALS,
     Exited,
     Forked,
     WorkerSpec,
 )
-from rollpool_worker.worker import Worker
 
 _LAST_TEARDOWN_S = 2.0
-_LEAVE_SIGNALS = {signal.SIGTERM, RETIRE_SIGNAL, HAND_BACK_SIGNAL}
 
 
 class _Template:
@@ -80,7 +76,7 @@ class _Template:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for end in (self._control, self._alarm, self._bell):
             end.close()
-        _be_worker(spec)
+        be_worker(spec)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -88,38 +84,16 @@ class _Template:
                 pid, status = child
                 if worker := self._workers.pop(pid, None):
                     self._tell(Exited(worker, os.waitstatus_to_exitcode(status)))
-                    reaping.kill_leftovers(pid, worker, spare=self._workers)
+                    reaping.kill_leftovers(pid, spare=self._workers)
 
     def _tell(self, news: Forked | Exited) -> None:
         with contextlib.suppress(ConnectionError):
             self._control.sendall(msgspec.json.encode(news) + b"\n")
 
 
-def _be_worker(spec: WorkerSpec) -> NoReturn:
-    async def serve() -> NoReturn:
-        # From inside the loop: closing it would wait for whatever user code is still running.
-        _exit(await Worker(spec).run())
-
-    try:
-        os.setsid()
-        reaping.die_with_parent()
-        os.environ[reaping.WORKER_VARIABLE] = spec.id
-        uvloop.run(serve())
-    except BaseException:
-        traceback.print_exc()
-    _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)
-
-
 def main(folder: str) -> None:
     # Workers unblock these once they can handle them. This process leaves only with its parent.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _LEAVE_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
     reaping.adopt_orphans()
     shipping.encode_task(Task(prompt=""), Limits())  # Loads the parts of pydantic that are lazy.
     gc.freeze()  # Keeps the collector off these pages, so that workers go on sharing them.

@@ -11,11 +11,11 @@ from rollpool_protocol import log, wire
 from rollpool_worker import board as boards
 from rollpool_worker.board import Board, Marker
 from rollpool_worker.node.settings import WorkerSpec
+from rollpool_worker.node.stall import Stall
 
 _WARN_STALL_S = 5.0
-_SHORT_STALL_S = 1.0  # A stall shorter than this is never acted on.
+_SHORT_STALL_S = 0.5  # A stall is studied from this long on, and for as long again.
 _CPU_WINDOW_S = 0.5
-_SPINNING_CPU_S = 0.02
 # A worker retires itself at its limit. One that runs on to this multiple is past helping.
 HARD_MEMORY_MULTIPLE = 1.5
 
@@ -23,6 +23,7 @@ HARD_MEMORY_MULTIPLE = 1.5
 class Verdict(NamedTuple):
     reason: str
     suspects: list[Marker]
+    own_fault: bool = True
     overdue: bool = False
 
 
@@ -37,7 +38,7 @@ class Watch:
         self._dismissed = self._warned = False
         self._verdict: Verdict | None = None
         self._cpu_mark = now, 0.0
-        self._thread_cpu: dict[int, float] | None = None  # At the start of the present stall.
+        self._stall: Stall | None = None
 
     @property
     def started(self) -> bool:
@@ -85,10 +86,12 @@ class Watch:
                 self.dismiss(signal.SIGKILL)
 
     def obituary(self, status: int) -> wire.WorkerExited:
-        verdict = self._verdict or Verdict(_describe_exit(status), self.board.markers())
-        own_fault = self._verdict is not None or status != -signal.SIGKILL
-        suspects = sorted({marker.owner for marker in verdict.suspects})
-        return wire.WorkerExited(self.spec.id, verdict.reason, own_fault, suspects, verdict.overdue)
+        inside = status != -signal.SIGKILL or self.board.vitals[boards.SELF_KILLED] > 0
+        reason, markers, own_fault, overdue = self._verdict or Verdict(
+            _describe_exit(status), self.board.markers(), inside
+        )
+        suspects = sorted({abs(marker.owner) for marker in markers})
+        return wire.WorkerExited(self.spec.id, reason, own_fault, suspects, overdue)
 
     def _measure(self, process: psutil.Process, now: float) -> None:
         self.memory_bytes = process.memory_info().rss
@@ -100,39 +103,38 @@ class Watch:
             self.cpu, self._cpu_mark = (used - before) / (now - since), (now, used)
 
     def _judge_stall(self, process: psutil.Process, now: float, limit_s: float) -> Verdict | None:
-        stalled_s = now - self.board.vitals[boards.BEAT]
-        if stalled_s < _SHORT_STALL_S / 2:
-            self._thread_cpu, self._warned = None, False
+        vitals = self.board.vitals
+        stalled_s = now - vitals[boards.BEAT]
+        if stalled_s < _SHORT_STALL_S:
+            self._stall, self._warned = None, False
             return None
-        used = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
-        if self._thread_cpu is None:
-            self._thread_cpu = used
-            return None
-        if stalled_s > _WARN_STALL_S and not self._warned:
+        if stalled_s > min(_WARN_STALL_S, limit_s / 2) and not self._warned:
             self._warned = True
             log.warning(f"the event loop of worker {process.pid} is blocked", worker=self.spec.id)
-        if stalled_s < _SHORT_STALL_S:
-            return None
-
         reason = f"was stalled for {stalled_s:.0f} s"
         if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            return Verdict(reason, []) if stalled_s > limit_s else None
-        spent = {thread: cpu - self._thread_cpu.get(thread, 0) for thread, cpu in used.items()}
-        stallers = _stallers(self.board.markers(), spent)
-        if len(stallers) == 1:
-            if self.board.vitals[boards.CLOCK] + stalled_s > stallers[0].deadline:
+            self._stall = None
+            return Verdict(reason, [], own_fault=False) if stalled_s > limit_s else None
+
+        cpu_s = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+        if self._stall is None:
+            self._stall = Stall(now, cpu_s)
+            return None
+        gil_free = now - vitals[boards.GIL_BEAT] < _SHORT_STALL_S
+        stallers, certain, held_s = self._stall.observe(now, cpu_s, self.board.markers(), gil_free)
+        if held_s < _SHORT_STALL_S:
+            return None
+        if len({marker.owner for marker in stallers}) == 1 and (certain or self.in_flight <= 1):
+            if vitals[boards.CLOCK] + held_s > min(marker.deadline for marker in stallers):
                 return Verdict(reason, stallers, overdue=True)
-            if self.spec.quarantine:  # It delays none but suspects, so it may use all its time.
+            # Both may use all their time: a suspect delays none but suspects, and a taskset
+            # would be as slow to start in any other worker.
+            if self.spec.quarantine or stallers[0].owner < 0:
                 return None
-        return Verdict(reason, stallers) if stalled_s > limit_s else None
-
-
-def _stallers(markers: list[Marker], cpu_s: dict[int, float]) -> list[Marker]:
-    """A thread that holds the GIL burns CPU, and those that wait for it do not."""
-    most = max(cpu_s.get(marker.thread, 0.0) for marker in markers) if markers else 0.0
-    if most >= max(_SPINNING_CPU_S, max(cpu_s.values()) / 2):
-        return [marker for marker in markers if cpu_s.get(marker.thread, 0.0) >= most / 2]
-    return [marker for marker in markers if marker.slot == boards.LOOP] or markers
+        if held_s + _SHORT_STALL_S < limit_s:
+            return None
+        # Code that is inside its deadline is set apart, but has done no wrong.
+        return Verdict(reason, stallers, own_fault=not stallers)
 
 
 def _describe_exit(status: int) -> str:

@@ -1,0 +1,84 @@
+"""What a fresh fork of the template does to become a worker."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import uvloop
+
+from rollpool_worker import board as boards
+from rollpool_worker.board import Board
+from rollpool_worker.node import reaping
+from rollpool_worker.node.settings import LEAVE_SIGNALS, WorkerSpec
+from rollpool_worker.worker import Worker
+
+
+def be_worker(spec: WorkerSpec) -> NoReturn:
+    async def serve(board: Board) -> NoReturn:
+        # From inside the loop: closing it would wait for whatever user code is still running.
+        _exit(await Worker(spec, board).run())
+
+    try:
+        os.setsid()
+        reaping.die_with_parent()
+        reaping.brand_descendants()
+        board = Board(spec.board_path)
+        threading.Thread(target=_show_gil_is_free, args=(board,), daemon=True).start()
+        _own_up_to_kills(board)
+        _keep_signals_from_forks()
+        uvloop.run(serve(board))
+    except BaseException:
+        traceback.print_exc()
+    _exit(1)
+
+
+def _show_gil_is_free(board: Board) -> None:
+    while True:
+        board.vitals[boards.GIL_BEAT] = time.monotonic()
+        time.sleep(boards.BEAT_S)
+
+
+def _own_up_to_kills(board: Board) -> None:
+    """From outside, a SIGKILL that user code sends looks like an operator's."""
+    pid = os.getpid()
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in {"os.kill", "os.killpg"}:
+            target, number = arguments
+            if number == signal.SIGKILL and abs(target or os.getpgrp()) == pid:
+                board.vitals[boards.SELF_KILLED] = 1
+
+    sys.addaudithook(audit)
+
+
+def _keep_signals_from_forks() -> None:
+    """A fork inherits our handlers: it would survive `terminate()`, and we would leave instead."""
+    saved = threading.local()
+
+    def block() -> None:
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    def reset() -> None:
+        if os.getppid() == worker:
+            signal.set_wakeup_fd(-1)
+            for number in LEAVE_SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    worker = os.getpid()
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
+def _exit(status: int) -> NoReturn:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,44 @@
+"""Telling whose code holds up a worker's event loop, and for how long it has. No I/O."""
+
+from collections import Counter, deque
+from typing import NamedTuple
+
+from rollpool_worker.board import LOOP, Marker
+
+_SAMPLES = 6
+_SPINNING_CPU_S = 0.02
+_NOBODY = 0
+
+
+class Finding(NamedTuple):
+    stallers: list[Marker]
+    certain: bool  # Otherwise they were merely running.
+    held_s: float  # The longest that any one of them has held up the loop.
+
+
+class Stall:
+    """Time is charged to each owner apart: several may take turns within one turn of the loop."""
+
+    def __init__(self, now: float, cpu_s: dict[int, float]) -> None:
+        self._seen_at = now
+        self._cpu_s = deque([cpu_s], maxlen=_SAMPLES)
+        self._held_ms: Counter[int] = Counter()
+
+    def observe(
+        self, now: float, cpu_s: dict[int, float], markers: list[Marker], gil_free: bool
+    ) -> Finding:
+        """`cpu_s` is each thread's total."""
+        before = self._cpu_s[0]
+        self._cpu_s.append(cpu_s)
+        recent = {thread: total - before.get(thread, 0.0) for thread, total in cpu_s.items()}
+        most, certain = max(recent.values(), default=0.0), True
+        if gil_free:  # So no thread is in the loop's way, however busy.
+            stallers = [marker for marker in markers if marker.slot == LOOP]
+        elif most >= _SPINNING_CPU_S:  # The GIL's holder burns CPU; those that wait for it do not.
+            stallers = [marker for marker in markers if recent.get(marker.thread, 0.0) >= most / 2]
+        else:
+            stallers, certain = markers, False
+        owners = {marker.owner for marker in stallers} or {_NOBODY}
+        self._held_ms.update(dict.fromkeys(owners, round((now - self._seen_at) * 1000)))
+        self._seen_at = now
+        return Finding(stallers, certain, max(self._held_ms[owner] for owner in owners) / 1000)
