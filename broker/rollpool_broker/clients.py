@@ -21,7 +21,8 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.ClientHello) -> None:
         taken_over = f"another client has taken over the run {run.name!r}"
         if hello.token is not None or not run.named:
             raise ProtocolError(taken_over)
-        if ledger.clients.pop(run.client, None):
+        if ledger.clients.get(run.client) is run:
+            del ledger.clients[run.client]
             ledger.absent.pop(run.client, None)
             ledger.effects.append(Refuse(run.client, taken_over))
     run.client, run.attached = peer, True
@@ -82,6 +83,7 @@ def lose(ledger: Ledger, run: Run) -> None:
     for job in list(run.jobs.values()):
         ledger.close_job(job)
     if run.named and (run.rollouts or run.bookmarks):
+        ledger.save_run(run)
         return
     for rollout in list(run.rollouts.values()):
         ledger.release(rollout)
@@ -115,15 +117,12 @@ def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
     if job is None or not job.open:
         raise ProtocolError(f"task {task.id!r} names a job that is not open")
     rollout = run.rollouts.get(task.id)
+    is_new = rollout is None
     if rollout is None:
         rollout = run.rollouts[task.id] = Rollout(ledger.new_serial(), task, job, run.client)
         job.users += 1
     elif rollout.task.row != task.row:
-        reason = (
-            f"the id {task.id!r} is in use in this run for another task. Choose another id, "
-            "or read the trace of the first."
-        )
-        ledger.send(run.client, wire.Rejected(task.ticket, reason))
+        ledger.send(run.client, wire.Rejected(task.ticket, wire.id_in_use(task.id)))
         return
     elif rollout.job is not job:
         # A new client's job stands for its code as it is now.
@@ -132,8 +131,12 @@ def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
         job.users += 1
         earlier, rollout.job = rollout.job, job
         ledger.leave_job(earlier)
-    rollout.task, rollout.owner, rollout.wanted = task, run.client, True
-    ledger.save_task(rollout)
+    task.history_lost |= rollout.task.history_lost  # A later client cannot know.
+    rollout.wanted = True
+    # Every reconnection sends every task again, which is no reason to write them all again.
+    if is_new or rollout.parked or rollout.owner != run.client or rollout.task != task:
+        rollout.task, rollout.owner, rollout.parked = task, run.client, False
+        ledger.save_task(rollout)
     if rollout.stage is Stage.PARKED:
         ledger.enqueue(rollout)
     elif rollout.stage is Stage.DONE:
@@ -152,7 +155,7 @@ def _cancel(ledger: Ledger, rollout: Rollout) -> None:
 
 
 def _park(ledger: Ledger, rollout: Rollout) -> None:
-    rollout.owner, rollout.wanted = None, False
+    rollout.parked, rollout.wanted = True, False
     ledger.save_task(rollout)
     if rollout.stage is Stage.QUEUED:
         ledger.unqueue(rollout)

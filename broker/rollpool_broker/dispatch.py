@@ -45,7 +45,8 @@ def _fill_workers(ledger: Ledger) -> None:
 
 def _fill_quarantine(ledger: Ledger) -> None:
     """Give each empty quarantine worker one cohort."""
-    idle = [w for w in ledger.quarantined.values() if w.connected and w.capacity and not w.leases]
+    usable = (w for w in ledger.quarantined.values() if w.connected and w.exit is None)
+    idle = [worker for worker in usable if worker.capacity and not worker.leases]
     waiting = deque(cohort for cohort in ledger.cohorts if cohort.queue and not cohort.job.failed)
     for worker, cohort in zip(idle, waiting, strict=False):
         readiness = _offer(ledger, cohort.job, worker)

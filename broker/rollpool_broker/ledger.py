@@ -111,7 +111,7 @@ class Ledger:
         if reason is not None:
             self.note(rollout, Interrupted(reason))
         self._move(rollout, Stage.PARKED)
-        if rollout.owner is not None:
+        if not rollout.parked:
             self.enqueue(rollout, cohort)
         self.save_standing(rollout)
 
@@ -120,7 +120,7 @@ class Ledger:
 
     def revoke(self, rollout: Rollout) -> None:
         """Tell its worker to stop, if there is any reason to."""
-        if (lease := rollout.lease) and (rollout.cancelled or rollout.owner is None):
+        if (lease := rollout.lease) and (rollout.cancelled or rollout.parked):
             message = wire.Revoke(lease.id, hand_back=not rollout.cancelled)
             self.tell_worker(lease.worker, message, urgent=True)
 
@@ -204,8 +204,10 @@ class Ledger:
 
     def save_run(self, run: Run) -> None:
         if self.journaled:
-            bookmarks = dict(run.bookmarks)
-            record = records.RunRecord(run.name, run.named, run.token, run.client, bookmarks)
+            departed = self.clients.get(run.client) is not run
+            record = records.RunRecord(
+                run.name, run.named, run.token, run.client, dict(run.bookmarks), departed
+            )
             self.effects.append(Write(run.serial, records.HEAD, record))
 
     def save_job(self, job: Job) -> None:
@@ -215,7 +217,8 @@ class Ledger:
 
     def save_task(self, rollout: Rollout) -> None:
         if self.journaled:
-            record = records.TaskRecord(rollout.job.run.name, rollout.owner, rollout.task)
+            run = rollout.job.run
+            record = records.TaskRecord(run.name, rollout.owner, rollout.task, rollout.parked)
             self.effects.append(Write(rollout.serial, records.HEAD, record))
 
     def save_standing(self, rollout: Rollout) -> None:

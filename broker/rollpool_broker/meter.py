@@ -29,7 +29,7 @@ class Meter:
         tokens = max(0, total - self._spent_by.get(lease, 0))
         self._spent_by[lease] = total
         self.spent += tokens
-        if returned := min(permits, self._permits.get(lease, 0)):
+        if (returned := min(permits, self._permits.get(lease, 0))) > 0:
             self._permits[lease] -= returned
             self._outstanding -= returned
             self._largest_call = max(self._largest_call, tokens)

@@ -19,7 +19,6 @@ def on_message(ledger: Ledger, message: wire.Message) -> None:
             if (worker := ledger.workers.get(message.worker)) and worker.exit is None:
                 worker.exit = message
                 if worker.connected:
-                    worker.capacity = 0
                     ledger.roster.touch(worker)
                     ledger.absent[worker.id] = ledger.now + _LAST_FRAMES_S
                 else:

@@ -18,6 +18,7 @@ class RunRecord(_Record, tag=0):
     token: int
     client: str
     bookmarks: dict[str, bytes]
+    departed: bool  # Its client has left, or was given up.
 
 
 class JobRecord(_Record, tag=1):
@@ -27,8 +28,9 @@ class JobRecord(_Record, tag=1):
 
 class TaskRecord(_Record, tag=2):
     run: str
-    owner: str | None
+    owner: str
     task: WireTask
+    parked: bool
 
 
 class StandingRecord(_Record, tag=3):

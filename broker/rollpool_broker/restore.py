@@ -19,8 +19,10 @@ def restore(ledger: Ledger, rows: Iterable[tuple[int, records.Record]]) -> None:
             case records.RunRecord():
                 run = Run(serial, record.name, record.named, record.token, record.client)
                 run.bookmarks = record.bookmarks
-                ledger.runs[run.name] = ledger.clients[run.client] = run
-                ledger.absent[run.client] = ledger.now + _CLIENT_RETURN_S
+                ledger.runs[run.name] = run
+                if not record.departed:
+                    ledger.clients[run.client] = run
+                    ledger.absent[run.client] = ledger.now + _CLIENT_RETURN_S
             case records.JobRecord():
                 if record.run in ledger.runs:
                     ledger.add_job(serial, ledger.runs[record.run], record.job)
@@ -29,7 +31,7 @@ def restore(ledger: Ledger, rows: Iterable[tuple[int, records.Record]]) -> None:
             case records.TaskRecord():
                 job = ledger.jobs[record.task.job]
                 job.users += 1
-                rollout = Rollout(serial, record.task, job, record.owner)
+                rollout = Rollout(serial, record.task, job, record.owner, record.parked)
                 rollouts[serial] = job.run.rollouts[record.task.id] = rollout
             case records.StandingRecord():
                 _restore_standing(ledger, rollouts[serial], record)
@@ -38,8 +40,11 @@ def restore(ledger: Ledger, rows: Iterable[tuple[int, records.Record]]) -> None:
                 rollouts[serial].events = record.end
                 ledger.bytes_logged += len(record.chunk)
     for rollout in rollouts.values():
-        if rollout.stage is Stage.PARKED and rollout.owner is not None:
+        if rollout.stage is Stage.PARKED and not rollout.parked:
             ledger.enqueue(rollout)
+    for job in list(ledger.jobs.values()):
+        if ledger.clients.get(job.run.client) is not job.run:
+            ledger.close_job(job)
 
 
 def _restore_standing(ledger: Ledger, rollout: Rollout, record: records.StandingRecord) -> None:

@@ -15,7 +15,11 @@ class Roster:
 
     def touch(self, worker: Worker) -> None:
         """Call when a worker's load, capacity or connection has changed."""
-        self._changed[worker.id] = worker
+        worker.entry = 0  # At once: a worker that comes back under this id is another object.
+        if worker.connected and worker.exit is None:
+            self._changed[worker.id] = worker
+        else:
+            self._changed.pop(worker.id, None)
 
     def lightest(self, job: int) -> Worker | None:
         """The least loaded worker that has room and is ready for a job."""
@@ -37,7 +41,7 @@ class Roster:
         for worker in self._changed.values():
             worker.entry = self._entries = self._entries + 1
             load = len(worker.leases)
-            if worker.connected and load < worker.capacity and not worker.quarantine:
+            if load < worker.capacity and not worker.quarantine:
                 heapq.heappush(self._heap, (load, worker.entry, worker))
         self._changed.clear()
         if len(self._heap) > self._compact_at:

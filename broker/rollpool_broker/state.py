@@ -61,7 +61,8 @@ class Rollout:
     serial: int
     task: wire.WireTask
     job: Job
-    owner: str | None  # The client whose ticket the task carries. None once parked.
+    owner: str  # The client whose ticket the task carries.
+    parked: bool = False  # No attempt may start until it is submitted again.
     stage: Stage = Stage.PARKED
     wanted: bool = False  # The attached client has asked for it in its present session.
     cancelled: bool = False

@@ -19,6 +19,8 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
         ledger.absent.pop(peer, None)
     if hello.quarantine:
         ledger.quarantined[peer] = worker
+    else:
+        ledger.quarantined.pop(peer, None)
     ledger.roster.generation += 1
     ledger.roster.touch(worker)
 
@@ -54,7 +56,7 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
                 worker.capacity = message.capacity
                 ledger.roster.touch(worker)
             case wire.AskPermit() | wire.Spent():
-                _meter(worker, message)
+                _meter(ledger, worker, message)
             case wire.JobReady() | wire.JobFailed():
                 if message.job in worker.jobs:
                     _loaded(ledger, worker, ledger.jobs[message.job], message)
@@ -110,7 +112,8 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
         return  # A superseded attempt.
     rollout, phase = lease.rollout, progress.phase
     if rollout.stage is not Stage.GONE:
-        if not rollout.events == progress.start <= progress.end:
+        most = progress.start + len(progress.chunk)  # An event takes at least a byte.
+        if not rollout.events == progress.start <= progress.end <= most:
             raise ProtocolError(f"events of {rollout.task.id!r} are out of sequence")
         if progress.end > progress.start:
             ledger.append(rollout, progress.chunk, progress.end)
@@ -124,11 +127,15 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
             ledger.resume(rollout, None)
 
 
-def _meter(worker: Worker, message: wire.AskPermit | wire.Spent) -> None:
+def _meter(ledger: Ledger, worker: Worker, message: wire.AskPermit | wire.Spent) -> None:
     lease = worker.leases.get(message.lease)
-    if lease is None or (meter := lease.job.meter) is None:
+    if lease is None:
         return
-    if isinstance(message, wire.AskPermit):
+    if (meter := lease.job.meter) is None:
+        # A journal restores a lease under its rollout's latest job, which may have no limits.
+        if isinstance(message, wire.AskPermit):
+            ledger.send(worker.id, wire.Permit(lease.id, True))
+    elif isinstance(message, wire.AskPermit):
         meter.ask(lease.id, worker.id)
     else:
         meter.spend(lease.id, message.tokens, message.permits)

@@ -20,6 +20,7 @@ FRAME_BYTES = 1 << 20
 MAX_BATCH_BYTES = 1 << 30
 WINDOW_BYTES = 8 * FRAME_BYTES
 
+_URGENT_PER_FRAME = 256
 _MAGIC = b"RP"
 # Magic, version and kind keep their places in every version, so any peer can read a refusal.
 HEADER = struct.Struct("<2sBBQQQ")  # ... session, frame number, payload bytes received so far.
@@ -85,7 +86,7 @@ class Session:
 
     def send(self, message: Message, urgent: bool = False) -> None:
         """An urgent message may arrive twice: ahead of a backlog, and again in its place."""
-        if urgent and self._unsent:
+        if urgent:
             self._urgent.append(message)
         self._waiting.append(message)
 
@@ -99,14 +100,17 @@ class Session:
 
     def frames(self) -> Iterator[bytes]:
         """All that may be sent now. What does not fit the peer's window waits, unencoded."""
-        if self._urgent:
-            urgent, self._urgent = self._urgent, []
-            for start in range(0, len(urgent), 256):
-                yield self._frame(Kind.URGENT, self._encoder.encode(urgent[start : start + 256]))
+        urgent, self._urgent = self._urgent, []
         while self._unsent or self._waiting:
             if not self._unsent:
                 self._unsent = self._next_batch()
-            if self._bytes_sent - self._bytes_acked >= WINDOW_BYTES:
+            full = self._bytes_sent - self._bytes_acked >= WINDOW_BYTES
+            if urgent and (full or self._waiting or len(self._unsent) > FRAME_BYTES):
+                for start in range(0, len(urgent), _URGENT_PER_FRAME):
+                    some = urgent[start : start + _URGENT_PER_FRAME]
+                    yield self._frame(Kind.URGENT, self._encoder.encode(some))
+                urgent = []
+            if full:
                 break
             payload = self._unsent[:FRAME_BYTES]
             # An empty slice would keep the whole batch alive.

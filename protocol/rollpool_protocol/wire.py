@@ -108,6 +108,13 @@ class Rejected(_Message, tag=17):
     reason: str
 
 
+def id_in_use(id: str) -> str:
+    return (
+        f"the id {id!r} is in use in this run for another task. Choose another id, "
+        "or read the trace of the first."
+    )
+
+
 class Goodbye(_Message, tag=18):
     """From a peer that is leaving, and back from the broker once it has taken note."""
 

@@ -1,18 +1,23 @@
 """A client's side of the protocol: what it has submitted, and not yet moved past. No I/O."""
 
+import contextlib
 import enum
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
+
 from rollpool_protocol import wire
 from rollpool_protocol.errors import PoolError, UsageError
-from rollpool_protocol.events import Outcome, encode_chunk
+from rollpool_protocol.events import Failure, Outcome, decode_chunk, encode_chunk
 from rollpool_protocol.link import Dialer
 
 # Unfinished work that one client may have at the broker. The rest waits here.
 WINDOW_TASKS, WINDOW_BYTES = 1 << 17, 128 << 20
+# Bookmarks with this prefix name rollouts that a broker forgot, and that are still owed.
+_FORGOTTEN = "!"
 
 
 class Stage(enum.Enum):
@@ -30,6 +35,7 @@ class Entry:
     bookmark: tuple[str, bytes] | None = None  # Set once the task has been sent.
     stage: Stage = Stage.WAITING
     cancelled: bool = False
+    resumed: bool = False  # It may have run before it was sent.
 
 
 class Owner(Protocol):
@@ -55,7 +61,7 @@ class ClientCore:
         self._sent_tasks = self._sent_bytes = 0
         self._released: list[str] = []
         self._changed_bookmarks: set[str] = set()
-        self._forgotten: set[str] = set()
+        self._bequeathed: set[str] = set()  # Left by an earlier client, and not given up since.
         self._leaving = False
         self.use(link)
 
@@ -76,13 +82,17 @@ class ClientCore:
     def submit(self, entry: Entry) -> None:
         """The id must not be in `entries`, unless it is parked. This sets the task's ticket."""
         task = entry.task
-        if parked := self.entries.get(task.id):
-            task.ticket = parked.task.ticket
-        else:
+        if (parked := self.entries.get(task.id)) is None:
             task.ticket = self._last_ticket = self._last_ticket + 1
+        elif parked.task.row == task.row:
+            task.ticket = parked.task.ticket
+        else:  # Not left to the broker: the parked task's trace may be on its way already.
+            entry.stage = Stage.RELEASED
+            entry.on_done(entry, UsageError(wire.id_in_use(task.id)))
+            return
         if task.id in self.inherited:
             self.inherited.remove(task.id)
-            task.history_lost = task.id in self._forgotten
+            entry.resumed, task.history_lost = True, _FORGOTTEN + task.id in self.bookmarks
         self.entries[task.id] = self._tickets[task.ticket] = entry
         if task.job in self.failed_jobs:
             self._done(entry, PoolError(self.failed_jobs[task.job]))
@@ -109,6 +119,9 @@ class ClientCore:
 
     def discard(self, id: str) -> None:
         self.inherited.discard(id)
+        self._bequeathed.discard(id)
+        if _FORGOTTEN + id in self.bookmarks:
+            self.set_bookmark(_FORGOTTEN + id, None)
         self._released.append(id)
         self.link.wake()
 
@@ -117,7 +130,7 @@ class ClientCore:
             self._move(entry, Stage.PARKED)
             self.inherited.add(entry.task.id)
             if entry.task.history_lost:
-                self._forgotten.add(entry.task.id)
+                self.set_bookmark(_FORGOTTEN + entry.task.id, b"")
             self._send(wire.Park(entry.task.id))
 
     def set_bookmark(self, key: str, value: bytes | None) -> None:
@@ -153,12 +166,14 @@ class ClientCore:
         match message:
             case wire.WireTrace():
                 if (entry := self._tickets.get(message.ticket)) and entry.stage is Stage.SENT:
-                    self._done(entry, message)
+                    self._done(entry, _ending_in_an_outcome(message))
             case wire.Rejected():
                 if entry := self._tickets.get(message.ticket):
+                    awaited = entry.stage in (Stage.WAITING, Stage.SENT)
                     self._forget(entry)
                     self.inherited.add(entry.task.id)
-                    entry.on_done(entry, UsageError(message.reason))
+                    if awaited:
+                        entry.on_done(entry, UsageError(message.reason))
             case wire.JobFailed():
                 if message.job in self.jobs:
                     self.failed_jobs[message.job] = message.reason
@@ -188,9 +203,9 @@ class ClientCore:
                 send(entry.task)
                 if entry.bookmark is not None:
                     self.set_bookmark(*entry.bookmark)
-        while self._changed_bookmarks:
-            key = self._changed_bookmarks.pop()
+        for key in sorted(self._changed_bookmarks):  # What is owed goes ahead of any cursor.
             send(wire.Bookmark(key, self.bookmarks.get(key)))
+        self._changed_bookmarks.clear()
         if self._leaving:
             send(wire.Goodbye())
             self.is_welcome = False
@@ -199,12 +214,13 @@ class ClientCore:
         forgotten = self._token not in (None, welcome.token)
         if self._token is None:
             self.bookmarks, self.inherited = welcome.bookmarks, set(welcome.inherited)
+            self._bequeathed = set(welcome.inherited)
+            self.inherited |= {key[1:] for key in self.bookmarks if key.startswith(_FORGOTTEN)}
         else:
             self._changed_bookmarks |= self.bookmarks.keys() | welcome.bookmarks.keys()
-            known = self.inherited | self.entries.keys()
-            self._released += [id for id in welcome.inherited if id not in known]
+            self._released += [id for id in welcome.inherited if id not in self._bequeathed]
         if forgotten:
-            self._forgotten = set(self.inherited)
+            self._note_forgotten()
         self._token, self.is_welcome = welcome.token, True
         send = self.link.send
         send(wire.Release(self._released))
@@ -214,13 +230,23 @@ class ClientCore:
         for entry in self.entries.values():
             task = entry.task
             if entry.stage is Stage.SENT:
-                task.history_lost |= forgotten
                 send(task)
                 if entry.cancelled:
                     send(wire.Cancel(task.id, task.ticket))
             elif entry.stage is Stage.PARKED:
                 send(wire.Park(task.id))
         self._owner.welcomed()
+
+    def _note_forgotten(self) -> None:
+        """What is not sent again now must still be known to the next client of a named run."""
+        owed = set(self.inherited)
+        for id, entry in self.entries.items():
+            if entry.resumed or entry.stage is not Stage.WAITING:
+                entry.task.history_lost = True
+                if self._named and entry.stage is not Stage.SENT:
+                    owed.add(id)
+        for id in owed:
+            self.set_bookmark(_FORGOTTEN + id, b"")
 
     def _done(self, entry: Entry, result: wire.WireTrace | Exception) -> None:
         self._move(entry, Stage.DONE)
@@ -242,3 +268,13 @@ class ClientCore:
         """For messages that `_catch_up` would send again."""
         if self.is_welcome:
             self.link.send(message, urgent)
+
+
+def _ending_in_an_outcome(trace: wire.WireTrace) -> wire.WireTrace:
+    """The broker does not open logs, so a faulty worker's would otherwise end this client."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError, IndexError):
+        if isinstance(decode_chunk(trace.log[-1])[-1], Outcome):
+            return trace
+    failure = Failure("crash", "its worker sent a log that cannot be read")
+    trace.log = [encode_chunk([Outcome("error", "error", failure)])]
+    return trace
