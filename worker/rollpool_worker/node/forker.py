@@ -1,7 +1,6 @@
 """The supervisor's handle on the template process."""
 
 import asyncio
-import os
 import socket
 import subprocess
 import sys
@@ -24,7 +23,6 @@ class Forker:
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,  # Standard output is for results, not for what tools print.
                 start_new_session=True,
-                env={"MALLOC_ARENA_MAX": "2", **os.environ},
             )
         self._on_news = on_news
         self._pending = b""

@@ -19,6 +19,7 @@ import msgspec
 from rollpool_episode import shipping
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task
+from rollpool_protocol.heap import keep_heap_trimmable
 from rollpool_worker.node import reaping
 from rollpool_worker.node.child import be_worker
 from rollpool_worker.node.settings import (
@@ -95,6 +96,7 @@ def main(folder: str) -> None:
     # Workers unblock these once they can handle them. This process leaves only with its parent.
     signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
     reaping.adopt_orphans()
+    keep_heap_trimmable()
     shipping.encode_task(Task(prompt=""), Limits())  # Loads the parts of pydantic that are lazy.
     gc.freeze()  # Keeps the collector off these pages, so that workers go on sharing them.
     gc.set_threshold(20_000)  # Thousands of rollouts in flight are not garbage.
