@@ -1,20 +1,16 @@
 """Packing a taskset and an agent for the workers, and a task as its row."""
 
 import hashlib
-import io
-import pickle
 import platform
-from types import FunctionType, ModuleType
-from typing import Any
 
-import cloudpickle
 import msgspec
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, from_json
 
 from rollpool_episode import jsontext, sources
 from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.errors import complaints, describe
+from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.settings import Limits, over_limit, too_deep
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
@@ -32,72 +28,52 @@ class Parcel(msgspec.Struct, frozen=True):
     harness: bytes | None
     modules: dict[str, sources.Source]
     roots: list[str]
+    class_versions: dict[str, str] = {}  # For each class sent by value, the hash of its pickle.
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes the modules that a pickle refers to."""
-
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        self.modules: set[str] = set()
-        super().__init__(self.file)
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, ModuleType):
-            self.modules.add(value.__name__)
-        elif isinstance(value, type | FunctionType) and isinstance(value.__module__, str):
-            self.modules.add(value.__module__)
-        if isinstance(value, type) and issubclass(value, BaseModel) and _by_value(value):
-            # Pydantic keeps the locals of the function that defined a class, until it is built.
-            value.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
-            if value.__pydantic_complete__:
-                value.__pydantic_parent_namespace__ = None
-        return super().reducer_override(value)
-
-    def add(self, value: object, what: str) -> bytes:
-        try:
-            self.dump(value)
-        except Exception as error:
-            raise UsageError(
-                f"{what} cannot be sent to the workers ({describe(error)}). Keep locks, "
-                "connections and open files out of its settings and of the globals that its "
-                "methods use: make them in a toolset's setup()."
-            ) from error
-        return self.file.getvalue()
-
-
-def _by_value(cls: type) -> bool:
-    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
-
-
-def pack(taskset: Taskset[Task], task_class: type[Task], agent: Agent) -> Parcel:
+def pack(
+    taskset: Taskset[Task], task_class: type[Task], agent: Agent, bindings: Bindings | None = None
+) -> Parcel:
+    """`bindings` is filled with the variables that the parcel depends on."""
     name, roots = taskset_name(taskset), sources.local_roots()
-    pickler = _Pickler()
+    bindings = bindings or Bindings()
+    pickler = Pickler(bindings)
     # Fields alone: whatever `load` has cached stays in the client.
     settings = {field: getattr(taskset, field) for field in type(taskset).model_fields}
     digest = hashlib.sha256(pickler.add((type(taskset), settings), f"the taskset {name}"))
     digest.update(msgspec.msgpack.encode(sources.collect(pickler.modules, roots)))
-    code = pickler.add(task_class, f"the task class {task_class.__name__}")
+    taskset_hash = digest.hexdigest()
+    versions = dict.fromkeys(pickler.class_ids, taskset_hash)
+
+    def add(pickler: Pickler, value: object, what: str) -> bytes:
+        digest.update(data := pickler.add(value, what))
+        digest.update(msgspec.msgpack.encode(sources.collect(pickler.modules, roots)))
+        for id in pickler.class_ids:
+            versions.setdefault(id, digest.hexdigest())
+        return data
+
+    code = add(pickler, task_class, f"the task class {task_class.__name__}")
     harness, modules = None, pickler.modules
     if not isinstance(agent.harness, str):
-        pickler = _Pickler()
-        harness = pickler.add(agent.harness, "the harness")
+        pickler = Pickler(bindings)
+        harness = add(pickler, agent.harness, "the harness")
     return Parcel(
         labels=Labels(name, jsontext.encode(public_fields(agent))),
         python=_python(),
-        taskset_hash=digest.hexdigest(),
+        taskset_hash=taskset_hash,
         code=code,
         agent=jsontext.encode(agent.model_dump(exclude={"harness"})),
         harness=harness,
         modules=sources.collect(modules | pickler.modules, roots),
         roots=roots,
+        class_versions=versions,
     )
 
 
 def unpack_code(parcel: Parcel) -> tuple[Taskset[Task], type[Task]]:
     """This imports and runs the user's code."""
     _prepare(parcel)
-    unpickler = pickle.Unpickler(io.BytesIO(parcel.code))
+    unpickler = Unpickler(parcel.code, parcel.class_versions, settle=True)
     taskset_class, settings = unpickler.load()
     return taskset_class.model_construct(**settings), unpickler.load()
 
@@ -106,7 +82,7 @@ def unpack_agent(parcel: Parcel) -> Agent:
     fields = jsontext.decode(parcel.agent)
     if parcel.harness is not None:
         _prepare(parcel)
-        fields["harness"] = pickle.loads(parcel.harness)
+        fields["harness"] = Unpickler(parcel.harness, parcel.class_versions, settle=False).load()
     return Agent.model_construct(**fields)
 
 

@@ -62,6 +62,12 @@ def collect(names: Iterable[str], roots: Sequence[str]) -> dict[str, Source]:
         if (source := _read(name, roots)) is not None:
             found[name] = source
             todo += [name.rpartition(".")[0], *_imports(name, source)]
+    for name, source in list(found.items()):
+        # A folder with no `__init__.py` is known for a package only by the modules in it.
+        folder = Path(source.path).parents[source.is_package]
+        while (name := name.rpartition(".")[0]) and name not in found:
+            found[name] = Source(str(folder / "__init__.py"), "", True)
+            folder = folder.parent
     return dict(sorted(found.items()))
 
 
@@ -113,6 +119,7 @@ def _walk(package: str, text: str) -> Iterator[str]:
 class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        self.companies: set[frozenset[str]] = set()  # The modules of each job so far.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if (source := self.sources.get(name)) is None:
@@ -136,13 +143,13 @@ def install(sources: dict[str, Source], roots: Sequence[str]) -> None:
     """Make these the modules that their names import. Code already loaded keeps its own."""
     if _shipped not in sys.meta_path:
         sys.meta_path.insert(0, _shipped)
-    changed = any(
-        name in sys.modules and _shipped.sources.get(name) != source
-        for name, source in sources.items()
-    )
-    if changed:  # An unchanged module may hold on to a changed one, so all are loaded anew.
-        for name in sources:
-            sys.modules.pop(name, None)
+    changed = {name for name, new in sources.items() if _shipped.sources.get(name, new) != new}
+    foreign = any(name in sys.modules and name not in _shipped.sources for name in sources)
+    # An unchanged module may hold on to a changed one, so all that came with it are loaded anew.
+    stale = [company for company in _shipped.companies if company & changed]
+    for name in set(sources if changed or foreign else ()).union(*stale):
+        sys.modules.pop(name, None)
+    _shipped.companies.add(frozenset(sources))
     _shipped.sources.update(sources)
     sys.path += [root for root in roots if root not in sys.path and Path(root).is_dir()]
     importlib.invalidate_caches()

@@ -9,15 +9,17 @@ import msgspec
 
 from rollpool_episode import shipping
 from rollpool_episode.agent import Agent
+from rollpool_episode.pickling import Bindings
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
 
-# Globals that a taskset's code refers to can change unseen, so a package is trusted only briefly.
+# What lies deep in a global or a setting can change unseen, so a package is trusted only briefly.
 _FRESH_S = 1.0
 _SMALL_BYTES = 1 << 16
 _REMEMBERED = 16
+_COPIED_LEVELS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +28,17 @@ class Package:
     body: bytes
     labels: Labels
     limits: Limits
+    bindings: Bindings
 
 
 def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Package:
     require_types(taskset, agent)
     if not issubclass(task_class, Task):
         raise UsageError(f"a task must be an rp.Task, not {task_class.__name__}")
-    parcel = shipping.pack(taskset, task_class, agent)
+    parcel = shipping.pack(taskset, task_class, agent, bindings := Bindings())
     body = msgspec.msgpack.encode(parcel)
-    return Package(hashlib.sha256(body).digest(), body, parcel.labels, Limits(**agent.limits))
+    key = hashlib.sha256(body).digest()
+    return Package(key, body, parcel.labels, Limits(**agent.limits), bindings)
 
 
 def require_types(taskset: object, agent: object) -> None:
@@ -45,9 +49,8 @@ def require_types(taskset: object, agent: object) -> None:
 
 
 class _Recent(NamedTuple):
-    classes: tuple[type, type]
-    settings: object
-    agent: Agent
+    classes: tuple[type, type, type]
+    inputs: object
     package: Package
     fresh_until: float
 
@@ -59,27 +62,30 @@ class PackageCache:
         self._recent: list[_Recent] = []
 
     def get(self, taskset: Taskset[Task], task_class: type, agent: Agent) -> Package:
-        classes, now = (type(taskset), task_class), time.monotonic()
+        classes, now = (type(taskset), task_class, type(agent)), time.monotonic()
         for recent in self._recent:
             if recent.classes == classes and now < recent.fresh_until:
                 try:
-                    same_agent = recent.agent is agent or recent.agent == agent
-                    if same_agent and recent.settings == taskset.__dict__:
+                    if recent.inputs == _inputs(taskset, agent, recent.package):
                         return recent.package
                 except (ValueError, RuntimeError):  # Arrays do not compare to one truth value.
                     continue
         package = make_package(taskset, task_class, agent)
-        small = len(package.body) < _SMALL_BYTES
-        settings = _copy_containers(taskset.__dict__) if small else dict(taskset.__dict__)
+        levels = _COPIED_LEVELS if len(package.body) < _SMALL_BYTES else 2
+        inputs = _copy_containers(_inputs(taskset, agent, package), levels)
         until = time.monotonic() + _FRESH_S
         fresh = [recent for recent in self._recent if now < recent.fresh_until]
-        self._recent = [_Recent(classes, settings, agent, package, until), *fresh][:_REMEMBERED]
+        self._recent = [_Recent(classes, inputs, package, until), *fresh][:_REMEMBERED]
         return package
 
 
-def _copy_containers(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _copy_containers(item) for key, item in value.items()}
-    if type(value) in (list, set):
-        return type(value)(map(_copy_containers, value))
+def _inputs(taskset: Taskset[Task], agent: Agent, package: Package) -> list[object]:
+    return [taskset.__dict__, agent.__dict__, package.bindings.values()]
+
+
+def _copy_containers(value: Any, levels: int) -> Any:
+    if levels and type(value) is dict:
+        return {key: _copy_containers(item, levels - 1) for key, item in value.items()}
+    if levels and type(value) in (list, set):
+        return type(value)(_copy_containers(item, levels - 1) for item in value)
     return value
