@@ -17,9 +17,11 @@ from rollpool_worker.node.settings import NodeSettings
 
 
 def remote(address: str, run: str | None, patience: float) -> Remote:
+    if not isinstance(address, str):
+        raise UsageError(f"an address is text, such as tcp://HOST:PORT, not {address!r}")
     if run is not None and not (isinstance(run, str) and run and run.isprintable()):
         raise UsageError(f"a run's name must be printable text, not {run!r}")
-    if not patience > 0:
+    if not (isinstance(patience, int | float) and patience > 0):
         raise UsageError(f"patience must be a positive number of seconds, not {patience!r}")
     return Remote(parse_address(address), run, patience)
 

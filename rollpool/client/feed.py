@@ -5,7 +5,7 @@ import inspect
 import itertools
 import queue
 import threading
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from rollpool.client.mailbox import Mailbox
@@ -88,8 +88,7 @@ class Feed:
         if inspect.isawaitable(tasks):
             tasks = self._on_loop(tasks)
         if isinstance(tasks, AsyncIterable):
-            iterator, end = aiter(tasks), object()
-            return iter(lambda: self._on_loop(anext(iterator, end)), end)
+            return self._async_tasks(tasks)
         if not isinstance(tasks, Iterable):
             name = taskset_name(self._plan.taskset)
             raise UsageError(f"load() of {name} must return or yield tasks, not {tasks!r}")
@@ -97,9 +96,20 @@ class Feed:
             self._mailbox.post(self._plan.on_size, len(tasks))
         return iter(tasks)
 
+    def _async_tasks(self, tasks: AsyncIterable[Any]) -> Iterator[Any]:
+        iterator, end = aiter(tasks), object()
+        try:
+            while (task := self._on_loop(anext(iterator, end))) is not end:
+                yield task
+        finally:
+            if isinstance(iterator, AsyncGenerator) and not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(iterator.aclose(), self._loop)
+
     def _on_loop(self, awaitable: Any) -> Any:
         async def wait() -> Any:
             self._awaiting = asyncio.ensure_future(awaitable)
+            if self._stopped:
+                self._awaiting.cancel()
             return await self._awaiting
 
         return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,15 @@ class Mailbox:
         self._loop = asyncio.get_running_loop()
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
+        self._after_loop: threading.RLock | None = None
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         self._calls.append((function, args))
-        if not self._woken:
+        if self._after_loop is not None:
+            with self._after_loop:
+                while self._calls:
+                    self.drain()
+        elif not self._woken:
             self._woken = True
             # A closed loop has nothing left to tell, and a Ctrl-C must not lose the wake-up.
             try:
@@ -28,5 +34,11 @@ class Mailbox:
     def drain(self) -> None:
         self._woken = False
         for _ in range(len(self._calls)):
-            function, args = self._calls.popleft()
-            function(*args)
+            if self._calls:  # A call may itself have drained the rest.
+                function, args = self._calls.popleft()
+                function(*args)
+
+    def outlive_loop(self) -> None:
+        """From now on calls are made on the spot, so that one that comes late learns of the end."""
+        self._after_loop = threading.RLock()
+        self.post(self.drain)

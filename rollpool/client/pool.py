@@ -1,6 +1,7 @@
 """The pool for `async` code."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ class PoolBase:
             workers=sized(workers), capacity=capacity, memory_limit_bytes=memory_limit
         )
         self._desk: Desk | None = None
+        self._opening = threading.Lock()
 
     @classmethod
     def connect(cls, address: str, *, run: str | None = None, patience: float = PATIENCE_S) -> Self:

@@ -136,7 +136,8 @@ class Stream:
             budget = self._plan.token_budget
             self._wind_down(f"the token budget of {budget:,} is spent", cancel=False)
         elif trace.error is not None and trace.error.code in STOPS_THE_RUN:
-            self._wind_down(trace.error.message, cancel=True)
+            cause = trace.error.code.replace("_", " ")
+            self._wind_down(f"{cause}. {trace.error.message}", cancel=True)
 
     def _wind_down(self, reason: str, cancel: bool) -> None:
         if not isinstance(self._error, PoolError):

@@ -1,35 +1,29 @@
 """The pool for ordinary code. Its connection runs on a thread of its own."""
 
-import asyncio
 import concurrent.futures
 import queue
-import threading
-from collections.abc import Coroutine, Generator
-from typing import Any, Self, TypeVar
-
-import uvloop
+from collections.abc import Generator
+from typing import Any, Self
 
 from rollpool.client.desk import Desk
 from rollpool.client.plan import CONCURRENCY, Plan
 from rollpool.client.pool import PoolBase
 from rollpool.client.singles import Single
 from rollpool.client.stream import Item, Stream
+from rollpool.client.thread import LoopThread
 from rollpool_episode.agent import Agent
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import PoolError
 
-T = TypeVar("T")
-_opening = threading.Lock()
-
 
 class TraceFuture(concurrent.futures.Future[Trace]):
     """A submitted rollout. It works with `concurrent.futures.wait` and `as_completed`."""
 
-    def __init__(self, desk: Desk, single: Single) -> None:
+    def __init__(self, desk: Desk, single: Single, thread: LoopThread) -> None:
         super().__init__()
         self.id = single.task.id
-        self._desk, self._single = desk, single
+        self._desk, self._single, self._thread = desk, single, thread
         desk.connection.mailbox.post(desk.singles.start, single, self._settle)
 
     def cancel(self) -> bool:
@@ -39,6 +33,8 @@ class TraceFuture(concurrent.futures.Future[Trace]):
         return unfinished
 
     def result(self, timeout: float | None = None) -> Trace:
+        if not self.done():
+            self._thread.check_may_wait()
         trace = super().result(timeout)
         if self._single.chosen_id:
             self._desk.connection.mailbox.post(self._desk.singles.release, self._single)
@@ -54,7 +50,7 @@ class TraceFuture(concurrent.futures.Future[Trace]):
 class Pool(PoolBase):
     """Runs rollouts on worker processes. It starts when entered or first used. Thread-safe."""
 
-    _loop: asyncio.AbstractEventLoop | None = None
+    _thread: LoopThread
     _closed = False
 
     def __enter__(self) -> Self:
@@ -66,13 +62,18 @@ class Pool(PoolBase):
 
     def close(self) -> None:
         """End the run, unless it is named, and stop the pool's own processes."""
-        with _opening:
+        if self._desk is not None:
+            if self._thread.inherited:
+                return  # It is the parent's.
+            self._thread.check_may_wait()
+        with self._opening:
             closed, self._closed = self._closed, True
         if not closed and self._desk is not None:
             try:
-                self._call(self._desk.connection.close())
+                self._thread.call(self._desk.connection.close)
             finally:
-                self._stop_thread()
+                self._thread.stop()
+                self._desk.connection.mailbox.outlive_loop()
 
     def run(
         self,
@@ -88,7 +89,8 @@ class Pool(PoolBase):
     ) -> Generator[Trace, None, None]:
         """Play `rollouts` of each of the first `tasks` tasks, and yield traces as they finish."""
         limits = concurrency, priority, requests_per_minute, token_budget
-        return self._follow(Plan(taskset, agent, tasks, rollouts, *limits))
+        plan = Plan(taskset, agent, tasks, rollouts, *limits)
+        return self._follow(self._open_desk(), plan)
 
     def submit(
         self,
@@ -102,7 +104,8 @@ class Pool(PoolBase):
     ) -> TraceFuture:
         """Start one rollout now. Until its trace is read, its id may be submitted again."""
         desk = self._open_desk()
-        return TraceFuture(desk, desk.singles.prepare(taskset, task, agent, id, group_id, priority))
+        single = desk.singles.prepare(taskset, task, agent, id, group_id, priority)
+        return TraceFuture(desk, single, self._thread)
 
     def cancel(self, *, id: str | None = None, group_id: str | None = None) -> None:
         """Cancel one rollout, one group, or with neither named, the whole run."""
@@ -111,10 +114,11 @@ class Pool(PoolBase):
 
     def status(self) -> dict[str, Any]:
         """What `rollpool status --json` prints."""
-        return self._call(self._open_desk().status())
-
-    def _follow(self, plan: Plan) -> Generator[Trace, None, None]:
         desk = self._open_desk()
+        return self._thread.call(desk.status)
+
+    def _follow(self, desk: Desk, plan: Plan) -> Generator[Trace, None, None]:
+        self._thread.check_may_wait()
         post = desk.connection.mailbox.post
         items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         streams: list[Stream] = []
@@ -143,39 +147,18 @@ class Pool(PoolBase):
 
     def _open_desk(self) -> Desk:
         if self._desk is None and not self._closed:
-            with _opening:
-                if self._desk is None:
+            with self._opening:
+                if self._desk is None and not self._closed:
                     self._start()
         if self._closed or self._desk is None:
             raise PoolError("the pool is closed")
+        self._thread.check_process()
         return self._desk
 
     def _start(self) -> None:
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollpool", daemon=True)
-        self._thread.start()
+        self._thread = LoopThread()
         try:
-            self._desk = self._call(Desk.open(self._target))
+            self._desk = self._thread.call(lambda: Desk.open(self._target))
         except BaseException:
-            self._stop_thread()
+            self._thread.stop()
             raise
-
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        assert self._loop is not None
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    def _stop_thread(self) -> None:
-        async def wind_up() -> None:
-            """After a Ctrl-C, the call that it interrupted is still running here."""
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-
-        assert self._loop is not None
-        self._call(wind_up())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-        if self._desk is not None:  # Whatever other threads posted too late learns of the end.
-            self._desk.connection.mailbox.drain()

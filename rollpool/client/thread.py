@@ -1,0 +1,67 @@
+"""The thread on which a `Pool` keeps its connection."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from rollpool_protocol.errors import PoolError, UsageError
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._admitting = threading.Lock()
+        self._stopping = False
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollpool", daemon=True)
+        self._thread.start()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork, which has the object and not the thread."""
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise UsageError("a pool does not work in a fork of its process. Make a new one here.")
+
+    def check_may_wait(self) -> None:
+        self.check_process()
+        if threading.current_thread() is self._thread:
+            raise UsageError(
+                "a future's callback or an async load() runs on the pool's own thread, so it "
+                "cannot wait for the pool. Hand that work to another thread."
+            )
+
+    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self.check_may_wait()
+        with self._admitting:
+            if self._stopping:
+                raise PoolError("the pool is closed")
+            future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise PoolError("the pool is closed") from None
+
+    def stop(self) -> None:
+        async def wind_up() -> None:
+            """After a Ctrl-C, the call that it interrupted is still running here."""
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        with self._admitting:
+            self._stopping = True
+        asyncio.run_coroutine_threadsafe(wind_up(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
