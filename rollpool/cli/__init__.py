@@ -8,7 +8,7 @@ from rollpool.cli.bench import bench
 from rollpool.cli.run import run
 from rollpool.cli.services import broker, status, worker
 from rollpool_protocol.errors import PoolError, UsageError
-from rollpool_protocol.text import printable
+from rollpool_protocol.text import encodable, printable
 
 
 @click.group(
@@ -22,6 +22,11 @@ def _rollpool() -> None:
 
 def main() -> None:
     try:
+        for argument in sys.argv[1:]:
+            if encodable(argument) != argument:
+                # The rest is not shown: it may be a secret.
+                flag = encodable(argument.partition("=")[0])
+                raise UsageError(f"the argument {flag} is not valid UTF-8. Rename or retype it.")
         _rollpool(prog_name="rollpool")
     except (UsageError, PoolError) as error:
         click.echo(f"Error: {printable(str(error))}", err=True)

@@ -23,6 +23,7 @@ from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
+_MANIFEST_FILE = "run.json"
 # These say nothing about their task, so the same command tries it again.
 _NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
 _WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."
@@ -36,20 +37,26 @@ class _Manifest(msgspec.Struct):
 
 class RunFolder:
     def __init__(
-        self, path: Path, settings: dict[str, Any], rerun_errors: bool, accept_changes: bool
+        self,
+        path: Path,
+        settings: dict[str, Any],
+        tasks: int | None,
+        rerun_errors: bool,
+        accept_changes: bool,
     ) -> None:
         self.path, self.summary = path, Summary()
         self._traces = path / TRACES_FILE
         self._accept_changes = accept_changes
         self._done: dict[tuple[int, int], int | None] = {}  # With a checksum of the task.
         try:
+            self._made = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
             with suppress(OSError):  # Some network file systems have no locks.
                 self._take_lock()
             self.id_prefix = self._agree_on(settings)
             if self._traces.exists():
-                _replace(self._traces, self._keep(rerun_errors))
+                _replace(self._traces, self._keep(tasks, rerun_errors))
             self._file = self._traces.open("ab", buffering=0)
         except OSError as error:
             raise UsageError(f"cannot use {path} for the run: {error.strerror}.") from None
@@ -59,6 +66,11 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+        if self._made and not self.summary.count:
+            with suppress(OSError):
+                for name in (TRACES_FILE, _MANIFEST_FILE):
+                    (self.path / name).unlink()
+                self.path.rmdir()
         os.close(self._lock)
 
     def is_done(self, task_index: int, rollout_index: int, task: Task) -> bool:
@@ -97,7 +109,7 @@ class RunFolder:
             raise UsageError(f"another run is writing to {self.path}. Wait for it.") from None
 
     def _agree_on(self, settings: dict[str, Any]) -> str:
-        path = self.path / "run.json"
+        path = self.path / _MANIFEST_FILE
         manifest = _Manifest(FORMAT, secrets.token_hex(4), settings)
         if self._traces.exists() and self._traces.stat().st_size:
             try:
@@ -116,10 +128,10 @@ class RunFolder:
         _replace(path, [_pretty(manifest)])
         return manifest.id_prefix
 
-    def _keep(self, rerun_errors: bool) -> Iterator[bytes]:
+    def _keep(self, tasks: int | None, rerun_errors: bool) -> Iterator[bytes]:
         for trace, line in scan(self._traces):
             again = trace.error is not None and (rerun_errors or trace.error.code in _NEVER_BEGUN)
-            if not again:
+            if not again or (tasks is not None and trace.task_index >= tasks):
                 checksum = _checksum(trace.task) if trace.task else None
                 self._done[trace.task_index, trace.rollout_index] = checksum
                 self.summary.add(trace)

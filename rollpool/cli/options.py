@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,12 +11,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from rollpool_protocol.address import parse_address
+from rollpool_protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from rollpool_worker.node.settings import Elastic
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class Number(click.FloatRange):
+    """Click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
 
 
 def address(text: str) -> str:
@@ -49,6 +60,8 @@ def json_or_text(text: str) -> Any:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
+    except RecursionError:
+        raise UsageError(f"the value {text[:20]}... is nested too deeply to read.") from None
 
 
 def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[Command], Command]:

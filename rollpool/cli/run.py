@@ -53,7 +53,7 @@ _COUNT = click.IntRange(1)
 )
 @click.option(
     "--requests-per-minute",
-    type=click.FloatRange(0, min_open=True),
+    type=options.Number(0, min_open=True),
     metavar="N",
     help="Pace model calls.",
 )
@@ -64,7 +64,7 @@ _COUNT = click.IntRange(1)
 @click.option("--broker", type=options.address, help="Use this broker's workers instead.")
 @click.option(
     "--priority",
-    type=click.FloatRange(0, min_open=True),
+    type=options.Number(0, min_open=True),
     default=1.0,
     metavar="WEIGHT",
     help="This run's share of a full pool.  [default: 1]",

@@ -49,7 +49,9 @@ def execute(flags: Flags) -> int:
     )
     with ExitStack() as stack:
         path = flags.out or _new_folder(plan)
-        folder = RunFolder(path, _settings(plan), flags.rerun_errors, flags.accept_changes)
+        folder = RunFolder(
+            path, _settings(plan), plan.tasks, flags.rerun_errors, flags.accept_changes
+        )
         stack.enter_context(folder)
         if flags.local:
             from rollpool.local.launch import local_server
@@ -58,7 +60,7 @@ def execute(flags: Flags) -> int:
             plan = replace(plan, agent=agent.model_copy(update={"base_url": url}))
         started = time.monotonic()
         error = uvloop.run(_play(plan, target, folder))
-        if folder.summary.count or error is None:
+        if folder.summary.count:
             _report(folder, time.monotonic() - started, error)
     if error is not None:
         raise error

@@ -34,7 +34,7 @@ _broker_option = click.option(
 )
 @click.option(
     "--liveness",
-    type=click.FloatRange(1, 3600),
+    type=options.Number(1, 3600),
     default=10,
     show_default=True,
     metavar="SECONDS",
@@ -73,14 +73,14 @@ def broker(bind: str, state: Path | None, liveness: float, log_memory: int, inse
 @click.option(
     "--grace",
     "grace_s",
-    type=click.FloatRange(0),
+    type=options.Number(0),
     metavar="SECONDS",
     help="After SIGTERM, let rollouts run this long, then hand them back.  [default: 10]",
 )
 @click.option(
     "--stall",
     "stall_s",
-    type=click.FloatRange(1),
+    type=options.Number(1),
     metavar="SECONDS",
     help="Replace a worker whose event loop is blocked for this long.  [default: 30]",
 )

@@ -25,7 +25,7 @@ _DATA_FILE = "rollpool.tasksets.datafile:DataFile"
 def resolve(name: str, settings: dict[str, str]) -> Taskset[Task]:
     if name in BUILT_IN:
         name = BUILT_IN[name]
-    elif not name.endswith(".py") and (Path(name).is_file() or _looks_like_data(name)):
+    elif not name.endswith(".py") and (os.path.isfile(name) or _looks_like_data(name)):
         name, settings = _DATA_FILE, {"path": name, **settings}
     source, colon, class_name = name.rpartition(":")
     if not colon:
@@ -49,7 +49,7 @@ def _looks_like_data(name: str) -> bool:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise UsageError(f"there is no file {path}.")
     path = path.resolve()
     name = path.stem
