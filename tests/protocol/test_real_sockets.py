@@ -1,0 +1,120 @@
+"""A real broker process, and peers that are broken, too fast, or of another release."""
+
+import asyncio
+import contextlib
+import random
+import socket
+import subprocess
+import sys
+
+import pytest
+import uvloop
+import zmq
+
+from rollpool_protocol import sockets, wire
+from rollpool_protocol.session import FRAME_BYTES, VERSION, Kind, Session, parse_frame
+from rollpool_protocol.sockets import DialSocket, new_peer_id
+
+
+@contextlib.contextmanager
+def dealer(address):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+        peer.linger, peer.rcvtimeo = 0, 30_000
+        peer.connect(address)
+        yield peer
+
+
+def frame_of(message):
+    session = Session(1)
+    session.send(message)
+    return next(session.frames())
+
+
+def test_garbage_never_stops_the_broker(cluster):
+    broker, chance = cluster.broker(), random.Random(0)
+    request = frame_of(wire.StatusRequest())
+
+    with dealer(cluster.address) as peer:
+        for parts in [b""], [chance.randbytes(99)], [request[:-1]], [b"a", b"", request]:
+            peer.send_multipart(parts)
+            assert parse_frame(peer.recv()).kind is Kind.REFUSED
+    with dealer(cluster.address) as peer, peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as events:
+        peer.send(request + bytes(2 * FRAME_BYTES))
+        assert events.poll(30_000), "an oversized frame must cost its sender the connection"
+        peer.disable_monitor()
+    port = int(cluster.address.rpartition(":")[2])
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01NULL".ljust(55, b"\0")
+    for opening in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\x01\x00\x02\x00x", b"\xff" * 10, greeting):
+        with socket.create_connection(("127.0.0.1", port)) as raw:
+            raw.sendall(opening + chance.randbytes(4096))
+
+    assert cluster.status()["pid"] == broker.pid
+
+
+OTHER_VERSION = """
+import sys
+from rollpool_protocol import session
+session.VERSION = 99
+from rollpool.cli import main
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "sys.argv[1:1] = ['worker', '--workers=1', '--broker']; main()",
+        "sys.argv[1:1] = ['status', '--broker']; main()",
+        "import rollpool as rp; rp.Pool.connect(sys.argv[1]).__enter__()",
+    ],
+    ids=["worker", "status", "pool"],
+)
+def test_a_peer_of_another_version_is_told_why_it_is_refused(cluster, program):
+    cluster.broker()
+    command = [sys.executable, "-c", OTHER_VERSION + program, cluster.address]
+
+    peer = cluster.start(command, stderr=subprocess.PIPE)
+
+    assert f"version 99 cannot talk to protocol version {VERSION}" in peer.communicate(None, 60)[1]
+    assert peer.returncode == 1
+
+
+class Chatterer:
+    """Asks again from within each answer, and in a frame of its own: sends amid a backlog."""
+
+    def __init__(self, address, total):
+        self.unasked, self.unanswered, self.done = total - 1, total, asyncio.Event()
+        self.socket = DialSocket(address, new_peer_id())
+        self.socket.link.attach(self)
+
+    def greet(self):
+        return wire.StatusRequest()
+
+    def receive(self, message):
+        self.unanswered -= 1
+        for _ in range(min(2, self.unasked)):
+            self.unasked -= 1
+            self.socket.link.send(wire.StatusRequest())
+            self.socket.flush()
+        if not self.unanswered:
+            self.done.set()
+
+    def flush(self):
+        pass
+
+
+def test_a_long_burst_both_ways_arrives_without_new_traffic_to_wake_it(cluster, monkeypatch):
+    monkeypatch.setattr(sockets, "LIVENESS_S", 3600)  # No heartbeats, and no pulses.
+    silent = "from rollpool_protocol.link import Listener; Listener.pulse = lambda self: None; "
+    serve = "serve('tcp://127.0.0.1:0', liveness_s=3600, on_ready=lambda s: print(s.address))"
+    program = f"{silent}from rollpool_broker.serve import serve; {serve}"
+    address = cluster.start([sys.executable, "-uc", program]).stdout.readline().strip()
+
+    async def chatter():
+        chatterer = Chatterer(address, 20_000)
+        chatterer.socket.link.pulse = lambda: None
+        try:
+            await asyncio.wait_for(chatterer.done.wait(), 60)
+        finally:
+            chatterer.socket.close()
+
+    uvloop.run(chatter())

@@ -1,0 +1,71 @@
+"""Cross-checks of the ledger's tables, which must hold after every stimulus."""
+
+from collections import Counter
+
+from rollpool_broker.state import Stage
+
+
+def check_ledger(ledger):
+    users, running, leases = Counter(), Counter(), {}
+    for id, worker in ledger.workers.items():
+        assert worker.id == id and id not in ledger.clients and id not in ledger.nodes
+        assert worker.connected or id in ledger.absent, "nothing would give this worker up"
+        assert worker.jobs.keys() <= ledger.jobs.keys()
+        assert (ledger.quarantined.get(id) is worker) == worker.quarantine
+        for lease in worker.leases.values():
+            assert lease.worker is worker and lease.rollout.lease is lease
+            assert lease.rollout.stage in (Stage.LEASED, Stage.GONE)
+            leases[lease.id] = lease
+            users[lease.job] += 1
+            running[lease.job] += 1
+
+    queues = [job.queue for job in ledger.backlog.values()] + [c.queue for c in ledger.cohorts]
+    queued = 0
+    for run in ledger.runs.values():
+        if ledger.clients.get(run.client) is run:
+            assert run.attached or run.client in ledger.absent, "nothing would give this client up"
+        else:
+            assert run.named and not run.attached
+        for rollout in run.rollouts.values():
+            users[rollout.job] += 1
+            assert rollout.job.run is run and rollout.stage is not Stage.GONE
+            assert (rollout.stage is Stage.LEASED) == (rollout.lease is not None)
+            assert rollout.lease is None or leases[rollout.lease.id] is rollout.lease
+            assert rollout.stage is not Stage.PARKED or rollout.parked
+            if rollout.stage is Stage.QUEUED:
+                queued += 1
+                assert rollout.queue[rollout.serial] is rollout
+                assert any(queue is rollout.queue for queue in queues)
+    assert queued == sum(map(len, queues))
+
+    assert users.keys() <= set(ledger.jobs.values())
+    for id, job in ledger.jobs.items():
+        assert (job.users, job.running) == (users[job], running[job])
+        assert job.run.jobs[id] is job and (job.open or job.users)
+    assert ledger.backlog.keys() <= ledger.jobs.keys()
+    assert set(ledger.meters.values()) == {job.meter for job in ledger.jobs.values()} - {None}
+    assert all(ledger.runs[run.name] is run for run in ledger.clients.values())
+    assert ledger.quarantined.keys() <= ledger.workers.keys()
+    assert all(peer in ledger.workers or peer in ledger.clients for peer in ledger.absent)
+
+
+def rollouts_of(ledger):
+    return [rollout for run in ledger.runs.values() for rollout in run.rollouts.values()]
+
+
+def lasting_state(ledger):
+    """What a journal must bring back."""
+    runs = {run.name: (run.token, run.client, run.bookmarks) for run in ledger.runs.values()}
+    return runs, {
+        r.serial: (
+            (r.task, r.owner, r.parked, r.stage, r.cancelled, r.log, r.events),
+            (r.attempts, r.strikes, r.lease and (r.lease.id, r.lease.worker.id)),
+        )
+        for r in rollouts_of(ledger)
+    }
+
+
+def leftovers(ledger):
+    tables = ("runs", "clients", "jobs", "meters", "backlog", "cohorts", "absent")
+    found = {name: table for name in tables if (table := getattr(ledger, name))}
+    return found | {w.id: w for w in ledger.workers.values() if w.leases or w.jobs}

@@ -1,0 +1,88 @@
+"""ROLLPOOL_SEED=n replays one history. ROLLPOOL_SEEDS=n runs more; add -s for the figures."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from rollpool.client.core import ClientCore
+from rollpool_broker import workers
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.state import Stage
+from rollpool_protocol import wire
+from rollpool_worker.core import WorkerCore
+from sim.world import Broken, World
+
+
+@pytest.mark.timeout(0)  # Each history is bounded in rounds.
+def test_promises_hold_through_every_history():
+    if seed := os.environ.get("ROLLPOOL_SEED"):
+        World(int(seed)).run()
+        return
+    counts, outcomes = Counter(), Counter()
+    for seed in range(int(os.environ.get("ROLLPOOL_SEEDS", 300))):
+        world = World(seed).run()
+        counts.update(world.counts)
+        outcomes.update(world.outcomes)
+    print(dict(counts), dict(outcomes))
+    assert all(counts.values()), "some fault never happened"
+    assert set(outcomes) == {"completed", "cancelled", "budget_spent", "tool", "crash", "timeout"}
+
+
+def test_a_seed_replays_the_same_history():
+    assert World(7).run().notes == World(7).run().notes
+
+
+def assert_caught(complaint):
+    with pytest.raises(Broken, match=rf"({complaint}).*\nReplay with ROLLPOOL_SEED=\d+\n.*\d"):
+        for seed in range(300):
+            World(seed).run()
+
+
+def test_it_catches_a_broker_that_gives_a_superseded_lease_back(monkeypatch):
+    bind, on_hello, rollouts = Ledger.bind, workers.on_hello, {}
+
+    def remember(ledger, rollout, lease, worker):
+        rollouts[ledger, lease] = rollout
+        bind(ledger, rollout, lease, worker)
+
+    def unfenced(ledger, peer, hello):
+        for lease in hello.leases:
+            rollout = rollouts.get((ledger, lease))
+            if rollout and rollout.stage is Stage.LEASED and rollout.lease.id != lease:
+                ledger.end_lease(rollout.lease)
+                bind(ledger, rollout, lease, ledger.workers.setdefault(peer, workers.Worker(peer)))
+        on_hello(ledger, peer, hello)
+
+    monkeypatch.setattr(Ledger, "bind", remember)
+    monkeypatch.setattr(workers, "on_hello", unfenced)
+    assert_caught("a superseded attempt was heard")
+
+
+def test_it_catches_a_worker_that_does_not_resend(monkeypatch):
+    catch_up = WorkerCore._catch_up
+
+    def forgetful(core, held):
+        known = core.attempts
+        catch_up(core, {lease: known[lease].sent for lease in held if lease in known})
+
+    monkeypatch.setattr(WorkerCore, "_catch_up", forgetful)
+    assert_caught("out of sequence")
+
+
+def test_it_catches_a_client_that_does_not_resend(monkeypatch):
+    catch_up = ClientCore._catch_up
+
+    def forgetful(core, welcome):
+        send = core.link.send
+        core.link.send = lambda m, urgent=False: isinstance(m, wire.WireTask) or send(m, urgent)
+        catch_up(core, welcome)
+        del core.link.send
+
+    monkeypatch.setattr(ClientCore, "_catch_up", forgetful)
+    assert_caught("hangs")
+
+
+def test_it_catches_a_tool_that_runs_before_its_intent_is_stored(monkeypatch):
+    monkeypatch.setattr(WorkerCore, "when_stored", lambda core, attempt, then: then())
+    assert_caught("ran twice")
