@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import random
+import select
 import socket
 import subprocess
 import sys
 
 import pytest
-import uvloop
 import zmq
 
 from rollpool_protocol import sockets, wire
@@ -78,11 +78,9 @@ def test_a_peer_of_another_version_is_told_why_it_is_refused(cluster, program):
     assert peer.returncode == 1
 
 
-class Chatterer:
-    """Asks again from within each answer, and in a frame of its own: sends amid a backlog."""
-
-    def __init__(self, address, total):
-        self.unasked, self.unanswered, self.done = total - 1, total, asyncio.Event()
+class Inquirer:
+    def __init__(self, address):
+        self.answers = asyncio.Queue()
         self.socket = DialSocket(address, new_peer_id())
         self.socket.link.attach(self)
 
@@ -90,31 +88,48 @@ class Chatterer:
         return wire.StatusRequest()
 
     def receive(self, message):
-        self.unanswered -= 1
-        for _ in range(min(2, self.unasked)):
-            self.unasked -= 1
-            self.socket.link.send(wire.StatusRequest())
-            self.socket.flush()
-        if not self.unanswered:
-            self.done.set()
+        self.answers.put_nowait(message)
 
     def flush(self):
         pass
 
+    def ask(self):
+        """In a frame of its own."""
+        self.socket.link.send(wire.StatusRequest())
+        self.socket.flush()
 
-def test_a_long_burst_both_ways_arrives_without_new_traffic_to_wake_it(cluster, monkeypatch):
-    monkeypatch.setattr(sockets, "LIVENESS_S", 3600)  # No heartbeats, and no pulses.
+    async def hear(self, count=1):
+        async with asyncio.timeout(30):
+            for _ in range(count):
+                await self.answers.get()
+
+
+@pytest.fixture
+async def inquirer(cluster, monkeypatch):
+    """On a link with no heartbeats and no pulses, which would hide a missed signal."""
+    monkeypatch.setattr(sockets, "LIVENESS_S", 3600)
+    monkeypatch.setattr(sockets, "PULSE_S", 3600)
     silent = "from rollpool_protocol.link import Listener; Listener.pulse = lambda self: None; "
     serve = "serve('tcp://127.0.0.1:0', liveness_s=3600, on_ready=lambda s: print(s.address))"
     program = f"{silent}from rollpool_broker.serve import serve; {serve}"
-    address = cluster.start([sys.executable, "-uc", program]).stdout.readline().strip()
+    inquirer = Inquirer(cluster.start([sys.executable, "-uc", program]).stdout.readline().strip())
+    with contextlib.closing(inquirer.socket):
+        await inquirer.hear()
+        yield inquirer
 
-    async def chatter():
-        chatterer = Chatterer(address, 20_000)
-        chatterer.socket.link.pulse = lambda: None
-        try:
-            await asyncio.wait_for(chatterer.done.wait(), 60)
-        finally:
-            chatterer.socket.close()
 
-    uvloop.run(chatter())
+async def test_a_long_burst_both_ways_arrives_without_new_traffic_to_wake_it(inquirer):
+    for _ in range(20_000):
+        inquirer.ask()
+    await inquirer.hear(20_000)
+
+
+async def test_a_message_is_read_though_a_send_has_swallowed_its_signal(inquirer):
+    signal = [inquirer.socket._socket.FD]
+    for _ in range(50):
+        inquirer.ask()
+        select.select(signal, [], [], 0.1)
+        while select.select(signal, [], [], 0)[0]:
+            inquirer.socket.link.pulse()  # Which gets no answer.
+            inquirer.socket.flush()
+        await inquirer.hear()
