@@ -27,7 +27,7 @@ class Progress:
         from rich.console import Console
 
         columns = (
-            progress.BarColumn(),
+            progress.BarColumn(20),  # Leaves room for the echo of a Ctrl-C, which would else wrap.
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}"),
             progress.TimeElapsedColumn(),
