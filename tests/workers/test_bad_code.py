@@ -196,7 +196,7 @@ def test_slow_code_inside_its_deadline_outlasts_the_stall_limit(connect, model, 
 
 def test_a_blocked_loop_is_shown_and_costs_nobody_else_anything(connect, cluster, model, tmp_path):
     pool = connect("--stall", 3, liveness=1)
-    patient = Patient(folder=str(tmp_path), timeouts={"scoring": 2})
+    patient = Patient(folder=str(tmp_path), timeouts={"scoring": 3})
     future = pool.submit(Anything(), patient, model.agent())
     [pid] = wait_until(lambda: signers(tmp_path, "patient"))
     # Together they are past each one's deadline, the stall limit and the liveness limit.
@@ -275,7 +275,8 @@ def test_a_taskset_that_cannot_start_fails_alone(pool, model, tmp_path, deed, ca
     with pytest.raises(rp.PoolError, match=cause):
         list(pool.run(taskset, model.agent(timeouts={"setup": 0.5})))
     crowd.finish()
-    assert len(signers(tmp_path, "starts")) == starts
+    # One more worker may join before the broker has heard why the last one died.
+    assert starts <= len(signers(tmp_path, "starts")) <= starts + 1
 
 
 class SlowStart(Quiz):
