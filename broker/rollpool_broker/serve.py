@@ -14,6 +14,7 @@ import uvloop
 from rollpool_broker.journal import Journal
 from rollpool_broker.server import BrokerServer
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.heap import keep_heap_trimmable
 from rollpool_protocol.process import raise_file_limit
 from rollpool_protocol.sockets import LIVENESS_S
 
@@ -37,6 +38,7 @@ def serve(
         await server.stopped
 
     raise_file_limit()
+    keep_heap_trimmable()
     os.umask(0o077)
     journal = None if state is None else Journal(state)
     try:

@@ -81,6 +81,20 @@ def test_a_pool_grows_for_want_of_cpu(model):
     assert len(seen) == 2
 
 
+def test_a_pool_that_waits_for_its_model_server_does_not_grow(model):
+    slots = asyncio.Semaphore(4)
+
+    async def script(request):
+        async with slots:
+            await asyncio.sleep(0.2)
+        return "42"
+
+    model.script = script
+    with rp.Pool(rp.Elastic(1, 4)) as pool:
+        sizes = {len(pids(pool)) for _ in pool.run(Quiz(size=60), model.agent())}
+    assert sizes == {1}
+
+
 @dataclass
 class Load:
     in_flight: int
