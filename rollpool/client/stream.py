@@ -132,8 +132,9 @@ class Stream:
         self._emit(trace)
         if self._allowance is not None:
             self._allowance.spent += trace.usage.prompt_tokens + trace.usage.completion_tokens
-        if trace.stop_reason == "budget_spent":
-            budget = self._plan.token_budget
+        # A user's stop condition may have this name too, and a named run may have lost its budget.
+        budget = self._plan.token_budget
+        if budget and trace.status == "cancelled" and trace.stop_reason == "budget_spent":
             self._wind_down(f"the token budget of {budget:,} is spent", cancel=False)
         elif trace.error is not None and trace.error.code in STOPS_THE_RUN:
             cause = trace.error.code.replace("_", " ")

@@ -22,6 +22,22 @@ def test_each_task_is_played_as_a_group(pool, model):
         assert trace.task["prompt"] == f"question {trace.task_index}"
 
 
+class Thrifty(Question):
+    @rp.stop
+    async def budget_spent(self) -> bool:
+        return True
+
+
+@pytest.mark.parametrize("token_budget", [None, 1_000_000])
+def test_a_stop_condition_is_not_taken_for_the_runs_budget(pool, model, token_budget):
+    class Thrift(Quiz):
+        def load(self):
+            return [Thrifty()] * 9
+
+    traces = pool.run(Thrift(), model.agent(), concurrency=3, token_budget=token_budget)
+    assert [(trace.stop_reason, trace.reward) for trace in traces] == [("budget_spent", 1)] * 9
+
+
 def test_a_run_of_no_tasks_ends(pool, model):
     assert list(pool.run(Quiz(size=0), model.agent())) == []
     assert list(pool.run(Endless(), model.agent(), tasks=0)) == []
