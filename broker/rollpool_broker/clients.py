@@ -4,7 +4,7 @@ import math
 
 from rollpool_broker.effects import Refuse
 from rollpool_broker.ledger import Ledger
-from rollpool_broker.state import Rollout, Run, Stage
+from rollpool_broker.state import Job, Rollout, Run, Stage
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 from rollpool_protocol.events import Outcome
@@ -121,7 +121,7 @@ def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
     if rollout is None:
         rollout = run.rollouts[task.id] = Rollout(ledger.new_serial(), task, job, run.client)
         job.users += 1
-    elif rollout.task.row != task.row:
+    elif rollout.task.row != task.row or _was_played_otherwise(rollout, job):
         ledger.send(run.client, wire.Rejected(task.ticket, wire.id_in_use(task.id)))
         return
     elif rollout.job is not job:
@@ -141,6 +141,12 @@ def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
         ledger.enqueue(rollout)
     elif rollout.stage is Stage.DONE:
         ledger.deliver(rollout)
+
+
+def _was_played_otherwise(rollout: Rollout, job: Job) -> bool:
+    """The client labels a trace, so one model's replies would be passed off as another's."""
+    before = rollout.job.spec.identity
+    return rollout.attempts > 0 and before not in (b"", job.spec.identity)
 
 
 def _cancel(ledger: Ledger, rollout: Rollout) -> None:

@@ -1,5 +1,6 @@
 """Structured logs on standard error: readable on a terminal, JSON lines elsewhere."""
 
+import contextlib
 import sys
 from functools import cache
 from typing import Any
@@ -11,7 +12,9 @@ class _Stderr:
     """Looks up `sys.stderr` for each line, since progress bars and notebooks replace it."""
 
     def info(self, line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
+        # A full disk or a closed terminal must not break off the recovery that is being logged.
+        with contextlib.suppress(OSError, ValueError):
+            print(line, file=sys.stderr, flush=True)
 
     warning = error = info
 

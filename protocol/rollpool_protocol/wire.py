@@ -35,6 +35,7 @@ class WireJob(_Message, tag=1):
     priority: float = 1.0
     crash_attempts: int = 3
     allowance: Allowance | None = None
+    identity: bytes = b""  # Jobs that agree on this may continue each other's rollouts.
 
 
 class WireTask(_Message, tag=2):
@@ -110,7 +111,7 @@ class Rejected(_Message, tag=17):
 
 def id_in_use(id: str) -> str:
     return (
-        f"the id {id!r} is in use in this run for another task. Choose another id, "
+        f"the id {id!r} is in use in this run for another task or agent. Choose another id, "
         "or read the trace of the first."
     )
 

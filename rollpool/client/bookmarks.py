@@ -13,6 +13,7 @@ from rollpool.client.plan import Plan
 from rollpool_episode import jsontext
 from rollpool_episode.agent import public_fields
 from rollpool_episode.task import public_settings, taskset_name
+from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
 
 # These may differ between a run and its continuation without changing what a trace means.
@@ -29,6 +30,14 @@ def lasting_settings(plan: Plan) -> dict[str, Any]:
     taskset = {"name": taskset_name(plan.taskset), "settings": public_settings(plan.taskset)}
     settings = {"taskset": taskset, "agent": agent, "rollouts": plan.rollouts}
     return dict(jsontext.decode(jsontext.encode(settings)))
+
+
+def identity(labels: Labels) -> bytes:
+    """What a trace says of who played, less the operational settings."""
+    fields = jsontext.decode(labels.agent)
+    # As in `jsontext.differences`, a field that is null counts as absent, and order for nothing.
+    agent = {name: v for name, v in fields.items() if v is not None and name not in OPERATIONAL}
+    return hashlib.sha256(msgspec.json.encode([labels.taskset, agent], order="sorted")).digest()
 
 
 class Place:

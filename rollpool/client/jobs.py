@@ -4,6 +4,7 @@ import itertools
 import secrets
 from dataclasses import dataclass
 
+from rollpool.client.bookmarks import identity
 from rollpool.client.core import ClientCore
 from rollpool.client.packages import Package
 from rollpool_episode.trace import Labels
@@ -39,8 +40,10 @@ class JobTable:
             self._close_unused()
             job = self._current[key] = OpenJob(next(self.ids), package.labels)
             self._open.append(job)
-            attempts = package.limits.crash_attempts
-            self._core.open_job(wire.WireJob(job.id, package.body, priority, attempts, allowance))
+            attempts, who = package.limits.crash_attempts, identity(package.labels)
+            self._core.open_job(
+                wire.WireJob(job.id, package.body, priority, attempts, allowance, who)
+            )
         job.users += 1
         return job
 

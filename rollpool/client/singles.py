@@ -87,7 +87,7 @@ class Singles:
             else:
                 listener(first.result)
         else:
-            listener(UsageError(f"the id {task.id!r} is in use in this run for another task"))
+            listener(UsageError(wire.id_in_use(task.id)))
 
     def cancel(self, single: Single) -> None:
         if single.entry is not None:

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,31 @@ def test_a_named_run_keeps_work_that_a_client_left(cluster, model):
         rival = rp.Pool.connect(cluster.address, run="job")
         with rival, pytest.raises(rp.PoolError, match="taken over"):
             pool.submit(Quiz(), Question(), model.agent()).result(60)
+
+
+def test_a_kept_rollout_is_not_passed_off_as_another_agents(cluster, model):
+    cluster.broker()
+    cluster.node()
+    with rp.Pool.connect(cluster.address, run="job") as pool:
+        wait_until(pool.submit(Quiz(), Question(), model.agent(), id="kept").done)
+    with rp.Pool.connect(cluster.address, run="job") as pool:
+        with pytest.raises(rp.UsageError, match="another task or agent"):
+            pool.submit(Quiz(), Question(), model.agent(model="other"), id="kept").result(60)
+        same = model.agent(retries={"model": 1})
+        assert pool.submit(Quiz(), Question(), same, id="kept").result(60).reward == 1
+    assert len(model.requests) == 1
+
+
+def test_a_broker_whose_log_cannot_be_written_carries_on(cluster, model):
+    broker = cluster.broker(stderr=subprocess.PIPE)
+    broker.stderr.close()
+    cluster.node()
+    with rp.Pool.connect(cluster.address, patience=10) as pool:
+        for lost in (1, 2, 3):  # Each loss is logged a moment after it.
+            os.kill(cluster.workers(1)[0]["pid"], signal.SIGKILL)
+            wait_until(lambda lost=lost: cluster.status()["workers_lost"] == lost)
+            assert pool.submit(Quiz(), Question(), model.agent()).result(60).reward == 1
+    assert broker.poll() is None
 
 
 def test_an_unnamed_run_is_cancelled_when_its_client_is_killed(cluster, model):
