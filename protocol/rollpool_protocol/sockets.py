@@ -118,7 +118,14 @@ class DialSocket(_Socket):
         self.down_since: float | None = time.monotonic()
         self._socket.routing_id = peer.encode()
         self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 10, 250
-        self._socket.connect(address)
+        try:
+            self._socket.connect(address)
+        except zmq.ZMQError as error:
+            super().close()
+            raise UsageError(
+                f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}. "
+                "Give the name or IP address of the broker's host."
+            ) from None
         self._pulse_timer = self._loop.call_later(PULSE_S, self._pulse)
 
     def close(self, linger_ms: int = 0) -> None:

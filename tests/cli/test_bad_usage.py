@@ -66,6 +66,7 @@ WRONG = {
     "worker": "--broker",
     "worker --broker=ipc://absent --grace=nan": "grace",
     "status --broker=ipc://": "not an address",
+    "status --broker=tcp://*:7420": "the broker's host",
     "bench chaos --rollouts=0": "--rollouts",
 }
 
