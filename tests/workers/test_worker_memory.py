@@ -45,6 +45,16 @@ def test_capacity_is_withheld_under_pressure_and_granted_again(model, tmp_path):
         assert [w["pid"] for w in pool.status()["workers"]] == [hoarder.result(60).metrics["pid"]]
 
 
+def test_an_elastic_pool_grows_when_its_workers_are_short_of_memory(model, tmp_path):
+    with rp.Pool(workers=rp.Elastic(1, 2), memory_limit=LIMIT) as pool:
+        hoarder = pool.submit(Anything(), Hoarder(share=0.9, folder=str(tmp_path)), model.agent())
+        wait_until(lambda: not pool.status()["workers"][0]["capacity"], "the worker to hold back")
+
+        assert play(pool, model.agent()).reward == 1
+        assert not hoarder.done()
+        sign(tmp_path, "release")
+
+
 def test_a_worker_past_its_limit_is_recycled_without_loss(connect, model, tmp_path):
     pool = connect("--memory-limit", LIMIT, "--grace", 0)
     crowd = Crowd(pool, model, tmp_path)

@@ -168,4 +168,6 @@ class Worker:
             limit = self._spec.memory_limit_bytes
             self._recycle(f"it is over its memory limit of {limit:,} bytes", RETIRE_S)
         if not self._leaving:
-            self._core.grant(0 if memory is not Memory.FINE and self._rollouts else self._capacity)
+            capacity = 0 if memory is not Memory.FINE and self._rollouts else self._capacity
+            self._board.vitals[boards.CAPACITY] = capacity
+            self._core.grant(capacity)

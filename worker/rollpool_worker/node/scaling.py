@@ -27,9 +27,10 @@ class Load(Protocol):
 class Scaler:
     """A slow model server leaves workers with CPU and slots to spare, so it adds none."""
 
-    def __init__(self, bounds: Elastic, cpus: int) -> None:
+    def __init__(self, bounds: Elastic, cpus: int, memory_for: float = math.inf) -> None:
+        """`memory_for` is how many workers the node could hold, each at its memory limit."""
         self.size = bounds.min
-        self._bounds, self._cpus = bounds, cpus
+        self._bounds, self._cpus, self._memory_for = bounds, cpus, memory_for
         self._short_since = math.inf
         self._surplus_since = math.inf
         self._most_needed = 0
@@ -52,13 +53,15 @@ class Scaler:
         wanted_work = queued + sum(worker.in_flight for worker in workers) > len(workers)
         starved = len(busy) * 2 > len(workers) and wanted_work and self.size < self._cpus
         self._short_since = min(self._short_since, now) if starved else math.inf
-        if full:
-            self._resize(self.size + math.ceil(queued / workers[0].capacity))
+        if full and (capacity := max(worker.capacity for worker in workers)):
+            self._resize(self.size + math.ceil(queued / capacity))
+        elif full and self.size + 1 <= self._memory_for:  # All are short of memory.
+            self._resize(self.size + 1)
         elif now - self._short_since >= _BUSY_FOR_S:
             self._resize(min(2 * self.size, self._cpus))
 
     def _shrink(self, workers: Sequence[Load], queued: int, now: float) -> None:
-        slots = sum(w.in_flight / w.capacity for w in workers if w.capacity)
+        slots = sum(w.in_flight / (w.capacity or w.in_flight) for w in workers if w.in_flight)
         cpu = sum(1.0 if w.lag_s > _BUSY_LAG_S else w.cpu for w in workers if w.in_flight)
         needed = self.size if queued else math.ceil(max(slots / 0.8, cpu / _COMFORT))
         if needed >= self.size:

@@ -53,10 +53,11 @@ class Supervisor:
         reaping.adopt_orphans()
         self._forker = Forker(folder, self._on_news)
         self._workers: dict[str, Watch] = {}
-        self._scaler = Scaler(settings.workers, resources.cpu_limit())
         usable = resources.memory_limit() * _MEMORY_SHARE / HARD_MEMORY_MULTIPLE
         share = max(usable / settings.workers.max, min(usable / 2, _ROOM_FOR_IMPORTS))
         self._memory_limit_bytes = settings.memory_limit_bytes or int(share)
+        memory_for = usable / self._memory_limit_bytes
+        self._scaler = Scaler(settings.workers, resources.cpu_limit(), memory_for)
         self._demand = wire.Demand(0, 0)
         self._quarantine_needed_at = self._reported_at = 0.0
         self._exits: deque[wire.WorkerExited] = deque(maxlen=64)
