@@ -54,10 +54,11 @@ class Supervisor:
         reaping.adopt_orphans()
         self._forker = Forker(folder, self._on_news)
         self._workers: dict[str, Watch] = {}
-        self._scaler = Scaler(settings.workers, resources.cpu_limit())
         usable = resources.memory_limit() * _MEMORY_SHARE / HARD_MEMORY_MULTIPLE
         share = max(usable / settings.workers.max, min(usable / 2, _ROOM_FOR_IMPORTS))
         self._memory_limit_bytes = settings.memory_limit_bytes or int(share)
+        memory_for = usable / self._memory_limit_bytes
+        self._scaler = Scaler(settings.workers, resources.cpu_limit(), memory_for)
         self._demand = wire.Demand(0, 0)
         self._quarantine_needed_at = self._reported_at = 0.0
         self._exits: deque[wire.WorkerExited] = deque(maxlen=64)
@@ -189,11 +190,12 @@ class Supervisor:
         if isinstance(news, Exited):
             self._bury(news.id, news.status)
         else:
-            self._forker.process.wait()
+            status = self._forker.process.wait()
             reaping.kill_descendants(spare=self._own_children())
             for id in list(self._workers):
                 self._bury(id, -signal.SIGKILL)
-            self._count_failed_start()
+            if status != -signal.SIGKILL:
+                self._count_failed_start()
             if not self.stopping:
                 self._forker = Forker(self._folder, self._on_news)
         self._adjust()

@@ -14,7 +14,6 @@ from rollpool_episode.errors import InfrastructureError, describe
 from rollpool_episode.runtime import Process, Runtime
 from rollpool_episode.settings import Limits
 from rollpool_protocol.text import printable
-from rollpool_worker.node.reaping import WORKER_VARIABLE
 from rollpool_worker.placement.keeper import ToolsetDown
 
 LINE_BYTES: int = Limits.model_fields["request_bytes"].default
@@ -143,9 +142,7 @@ class _Local:
 
     @classmethod
     async def start(cls, command: Sequence[str], env: Mapping[str, str]) -> Process:
-        # By the worker's variable its supervisor finds the process, should the worker be killed.
-        names = (*_INHERITED, WORKER_VARIABLE)
-        inherited = {name: os.environ[name] for name in names if name in os.environ}
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *command,

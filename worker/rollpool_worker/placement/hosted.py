@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rollpool_episode import shipping, sources
+from rollpool_episode import sources
 from rollpool_episode.errors import describe
+from rollpool_episode.pickling import Bindings, Pickler
 from rollpool_episode.runtime import Runtime
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
@@ -48,7 +49,7 @@ def pack_toolset(toolset: Toolset) -> Code:
 
 
 def _pack(value: object, name: str) -> Code:
-    pickler = shipping._Pickler()
+    pickler = Pickler(Bindings())
     try:
         pickler.dump(value)
     except Exception as error:

@@ -8,7 +8,7 @@ import socket
 from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
-from rollpool_worker.node.reaping import WORKER_VARIABLE
+from rollpool_worker.node.reaping import unbranded
 from rollpool_worker.runtimes import leftovers, toolkit
 from rollpool_worker.runtimes.local import (
     THREADS_PER_PROCESS,
@@ -36,6 +36,8 @@ class Docker(LocalRuntime):
             [chosen] if chosen else ["docker", "podman"],
             "Install Docker or Podman, or name the program in ROLLPOOL_DOCKER.",
         )
+        # Podman starts helpers that other workers' containers need, so they must outlive this one.
+        self._cli = unbranded([self._program])
         self.check_mounts(sandbox.mounts)
 
     def shares_network(self, sandbox: Sandbox) -> bool:
@@ -53,8 +55,8 @@ class Docker(LocalRuntime):
         ):
             if (
                 (self.name, image) not in self.site.images
-                and await call([self._program, "image", "inspect", image], log, _cli_environment())
-                and (said := await call([self._program, "pull", image], log, _cli_environment()))
+                and await call([*self._cli, "image", "inspect", image], log, os.environ)
+                and (said := await call([*self._cli, "pull", image], log, os.environ))
             ):
                 raise InfrastructureError(f"{self._program} cannot get {image!r}: {said}")
             self.site.images.add((self.name, image))
@@ -66,7 +68,7 @@ class Docker(LocalRuntime):
         is_open = sandbox.network == "open" and not (sandbox.allow or sandbox.block)
         mounts = {toolkit.INSIDE: self._toolkit, _LINK_INSIDE: meeting}
         command = [
-            *(self._program, "run", "--rm", "--pull=never", f"--name={container}"),
+            *(*self._cli, "run", "--rm", "--pull=never", f"--name={container}"),
             *(f"--label=rollpool.worker={self.site.worker}", f"--label=rollpool.rollout={name}"),
             *("--security-opt=no-new-privileges", "--cap-drop=NET_RAW", "--cap-drop=MKNOD"),
             *("--no-healthcheck", "--log-driver=none", "--stop-timeout=0", "--hostname=sandbox"),
@@ -79,9 +81,7 @@ class Docker(LocalRuntime):
         ]
         leftovers.note_undo(self.folder, [self._program, "rm", "--force", "--volumes", container])
         # Podman would hand the proxy's variables, password and all, to the container.
-        env = {
-            key: value for key, value in _cli_environment().items() if key.lower()[-6:] != "_proxy"
-        }
+        env = {key: value for key, value in os.environ.items() if key.lower()[-6:] != "_proxy"}
         with socket.socket(socket.AF_UNIX) as listener:
             place = os.open(meeting, os.O_RDONLY)
             try:
@@ -91,7 +91,7 @@ class Docker(LocalRuntime):
             (meeting / "socket").chmod(0o666)
             listener.listen(1)
             listener.setblocking(False)
-            self.spawn(command, env, marked=False).close()
+            self.spawn(command, env).close()
             return await self._accept(listener)
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
@@ -103,11 +103,6 @@ class Docker(LocalRuntime):
                 if await exited(self._launcher, 0):
                     raise await self.failure_to_start() from None
                 await asyncio.sleep(0.02)
-
-
-def _cli_environment() -> dict[str, str]:
-    """Not marked as this worker's: Podman starts helpers that other workers' containers need."""
-    return {key: value for key, value in os.environ.items() if key != WORKER_VARIABLE}
 
 
 def _resources(sandbox: Sandbox) -> list[str]:

@@ -19,7 +19,6 @@ from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Process, Runtime, Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
-from rollpool_worker.node.reaping import WORKER_VARIABLE
 from rollpool_worker.runtimes import guest, leftovers
 from rollpool_worker.runtimes.link import Link
 from rollpool_worker.runtimes.network import Gateway, Policy
@@ -166,7 +165,6 @@ class LocalRuntime(Runtime):
         command: list[str],
         env: Mapping[str, str],
         cwd: str | None = None,
-        marked: bool = True,
     ) -> socket.socket:
         """Returns the other end of the program's standard input."""
         ours, theirs = socket.socketpair()
@@ -177,7 +175,7 @@ class LocalRuntime(Runtime):
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=log,
-                    env={**env, **(_worker_mark() if marked else {})},
+                    env=env,
                     cwd=cwd,
                     start_new_session=True,
                 )
@@ -191,11 +189,6 @@ class LocalRuntime(Runtime):
             await exited(self._launcher, 2)
         said = (self.folder / "log").read_text(errors="replace").strip()[-2000:]
         return InfrastructureError(f"{self.name} could not start a sandbox: {said or 'no message'}")
-
-
-def _worker_mark() -> dict[str, str]:
-    """By this, the node knows a dead worker's processes."""
-    return {WORKER_VARIABLE: os.environ.get(WORKER_VARIABLE, "")}
 
 
 def python_environment() -> dict[str, str]:
