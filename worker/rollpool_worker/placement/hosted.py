@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rollpool_episode import sources
+from rollpool_episode import shipping, sources
 from rollpool_episode.errors import describe
 from rollpool_episode.pickling import Bindings, Pickler
 from rollpool_episode.runtime import Runtime
