@@ -150,10 +150,17 @@ class Agent(BaseModel):
 
 
 def public_fields(agent: Agent) -> dict[str, Any]:
-    """The agent as a trace shows it. Header values may be secret, so they are left out."""
+    """The agent as a trace shows it. Values in headers and queries may be secret, so they go."""
     fields = agent.model_dump(exclude={"harness", "runtime"})
     fields["headers"] = dict.fromkeys(agent.headers, "...")
+    urls = agent.base_url
+    fields["base_url"] = _no_query(urls) if isinstance(urls, str) else list(map(_no_query, urls))
     return fields | {"harness": _name(agent.harness), "runtime": _name(agent.runtime)}
+
+
+def _no_query(url: str) -> str:
+    start, mark, _ = url.partition("?")
+    return f"{start}?..." if mark else url
 
 
 def _name(part: str | Harness | Runtime) -> str:

@@ -4,16 +4,12 @@ import hashlib
 import platform
 
 import msgspec
-from pydantic import ValidationError
-from pydantic_core import PydanticSerializationError, from_json
 
 from rollpool_episode import jsontext, sources
 from rollpool_episode.agent import Agent, public_fields
-from rollpool_episode.errors import complaints, describe
 from rollpool_episode.folders import Skill, read_skills
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
-from rollpool_episode.settings import Limits, over_limit, too_deep
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
@@ -107,41 +103,3 @@ def _prepare(parcel: Parcel) -> None:
 
 def _python() -> str:
     return f"{platform.python_implementation()} {'.'.join(platform.python_version_tuple()[:2])}"
-
-
-def encode_task(task: Task, limits: Limits) -> bytes:
-    """The task as JSON. Raises UsageError unless a worker would read the same task from it."""
-    cls = type(task)
-    try:
-        row = dump_task(task)
-        if len(row) > limits.task_bytes:
-            raise UsageError(over_limit("the task", len(row), limits, "task_bytes"))
-        again = dump_task(twin := decode_task(cls, row))
-    except ValidationError as error:
-        raise UsageError(f"{cls.__name__} cannot travel as JSON: {complaints(error)}") from None
-    except (PydanticSerializationError, UnicodeEncodeError) as error:
-        raise UsageError(f"{cls.__name__} cannot travel as JSON: {describe(error)}") from None
-    if twin.__dict__ != task.__dict__:
-        hidden = [name for name, field in cls.model_fields.items() if field.exclude]
-        changed = [name for name in hidden if getattr(task, name) != getattr(twin, name)]
-        before, after = from_json(row), from_json(again)
-        changed += [name for name in before if repr(before[name]) != repr(after.get(name))]
-        if changed:
-            raise UsageError(
-                f"{cls.__name__}.{changed[0]} would reach the worker changed. A task travels as "
-                "JSON and is validated again, so no field may be excluded, and a validator "
-                "must leave its own output alone."
-            )
-    deep = limits.nesting
-    if jsontext.may_nest_beyond(row, deep) and jsontext.nested_beyond(from_json(row), deep):
-        raise UsageError(too_deep("the task", limits))
-    return row
-
-
-def decode_task(cls: type[Task], row: bytes) -> Task:
-    task: Task = cls.__pydantic_validator__.validate_json(row, by_alias=False, by_name=True)
-    return task
-
-
-def dump_task(task: Task) -> bytes:
-    return type(task).__pydantic_serializer__.to_json(task, by_alias=False, round_trip=True)

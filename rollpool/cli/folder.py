@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from rollpool.cli.summary import Summary
 from rollpool.client.stream import STOPS_THE_RUN
 from rollpool_episode import jsontext
-from rollpool_episode.shipping import dump_task
+from rollpool_episode.rows import dump_task
 from rollpool_episode.task import Task
 from rollpool_episode.trace import Trace
 from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan

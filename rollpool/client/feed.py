@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rollpool.client.mailbox import Mailbox
 from rollpool.client.packages import Package, make_package
 from rollpool.client.plan import Plan
-from rollpool_episode.shipping import encode_task
+from rollpool_episode.rows import encode_task
 from rollpool_episode.task import taskset_name
 from rollpool_protocol.errors import UsageError
 

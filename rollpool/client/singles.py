@@ -11,7 +11,7 @@ from rollpool.client.jobs import OpenJob
 from rollpool.client.packages import Package, PackageCache
 from rollpool.client.plan import check_priority
 from rollpool_episode.agent import Agent
-from rollpool_episode.shipping import encode_task
+from rollpool_episode.rows import encode_task
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol import wire

@@ -55,6 +55,7 @@ class Scope:
     ) -> None:
         self._clock, self._on_stuck = clock, on_stuck
         self._cancels = self._pauses = 0
+        self._task: asyncio.Task[object] | None = None
         self.restart(seconds)
 
     def restart(self, seconds: float) -> None:
@@ -64,7 +65,7 @@ class Scope:
     def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task is not None
-        self._task: asyncio.Task[object] | None = task
+        self._task = task
         self._outer_cancels = task.cancelling()
         self._clock.scopes.add(self)
         return self

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn, Protocol
-from urllib.parse import quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from rollpool_episode.agent import Agent
 from rollpool_episode.settings import Limits, over_limit
@@ -28,6 +28,7 @@ from rollpool_worker.models.responses_api import ResponsesApi
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _LONGEST_RETRY_AFTER_S = 0.5, 30.0, 120.0
 _APIS = {"chat": ChatApi(), "responses": ResponsesApi(), "anthropic": AnthropicApi()}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_MOST_WORDS = 2000
 _PLAIN_SESSION = re.compile(r"[!-~]+")
 _jitter = random.SystemRandom()  # The global generator belongs to users' code.
 
@@ -71,6 +72,7 @@ class ModelClient:
         self._secrets: list[str] = []
         headers = self._headers(agent)
         urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
+        self._secrets += [value for url in urls for _, value in parse_qsl(urlsplit(url).query)]
         self._servers = [_server(url, api, headers, origin) for url in urls]
         self._session_header = (agent.session_header or "").encode()
         self.drafter = Drafter(agent, api, notify)
@@ -106,7 +108,7 @@ class ModelClient:
                     self._fail(server, answer)
             except _Setback as setback:
                 tries += 1
-                text = self._redact(setback.text)
+                text = shorten(self.redact(setback.text), _MOST_WORDS)
                 if tries >= self._limits.model_tries:
                     raise Fault("model", f"{text} (tried {tries} times)", setback.code) from None
                 if tries == 1:
@@ -153,7 +155,8 @@ class ModelClient:
             caller.return_permit(tokens)
 
     def _fail(self, server: _Server, refusal: Refusal) -> NoReturn:
-        text = f"{server.url} answered {refusal.status}: {self._redact(refusal.words)}"
+        words = shorten(self.redact(refusal.words), _MOST_WORDS)
+        text = f"{server.url} answered {refusal.status}: {words}"
         match refusal.cause:
             case Cause.PASSING:
                 raise _Setback(text, refusal.retry_after_s())
@@ -189,11 +192,12 @@ class ModelClient:
         self._secrets.append(value)
         return value
 
-    def _redact(self, text: str) -> str:
+    def redact(self, text: str) -> str:
+        """The text without this agent's secrets."""
         for secret in self._secrets:
             if len(secret) >= 8:  # Anything shorter is a placeholder, and may be a common word.
                 text = text.replace(secret, "[secret]")
-        return shorten(text, 2000)
+        return text
 
 
 def _server(

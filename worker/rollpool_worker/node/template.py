@@ -16,7 +16,7 @@ import time
 
 import msgspec
 
-from rollpool_episode import shipping
+from rollpool_episode import rows
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task
 from rollpool_protocol.heap import keep_heap_trimmable
@@ -98,7 +98,7 @@ def main(folder: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS)
     reaping.adopt_orphans()
     keep_heap_trimmable()
-    shipping.encode_task(Task(prompt=""), Limits())  # Loads the parts of pydantic that are lazy.
+    rows.encode_task(Task(prompt=""), Limits())  # Loads the parts of pydantic that are lazy.
     gc.freeze()  # Keeps the collector off these pages, so that workers go on sharing them.
     gc.set_threshold(20_000)  # Thousands of rollouts in flight are not garbage.
     template = _Template()

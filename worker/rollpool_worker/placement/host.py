@@ -13,8 +13,8 @@ from pydantic_core import PydanticSerializationError
 
 from rollpool_episode import sources
 from rollpool_episode.errors import InfrastructureError, describe, user_traceback
+from rollpool_episode.rows import decode_task
 from rollpool_episode.settings import Limits
-from rollpool_episode.shipping import decode_task
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State
 from rollpool_episode.trace import Trace

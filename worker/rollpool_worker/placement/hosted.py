@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rollpool_episode import shipping, sources
+from rollpool_episode import rows, sources
 from rollpool_episode.errors import describe
 from rollpool_episode.pickling import Bindings, Pickler
 from rollpool_episode.runtime import Runtime
@@ -98,7 +98,7 @@ class HostConnection(Connection):
             if isinstance(value, State):
                 states[parameter] = value
             elif isinstance(value, Task):
-                call.task_class, call.task = self._teach(type(value)), shipping.dump_task(value)
+                call.task_class, call.task = self._teach(type(value)), rows.dump_task(value)
             elif isinstance(value, Trace):
                 call.trace = pickle.dumps(value)
         if not states:

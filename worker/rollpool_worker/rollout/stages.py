@@ -7,8 +7,8 @@ from functools import partial
 from typing import TypeVar
 
 from rollpool_episode.errors import user_traceback
+from rollpool_episode.rows import decode_task
 from rollpool_episode.settings import Timed
-from rollpool_episode.shipping import decode_task
 from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import ErrorKind, Failure, Interrupted, Outcome
@@ -178,6 +178,7 @@ class Rollout:
     def _failed(self, failure: Failure) -> Outcome | Interrupted:
         if failure.code == "budget_spent":
             return Outcome("cancelled", "budget_spent")
+        failure = Failure(failure.kind, self._job.model.redact(failure.message), failure.code)
         if self._play is not None and failure.code not in _FINAL_CODES and failure.kind != "crash":
             earlier = self._play.recorder.history.interruptions
             retries = self._job.agent.retries.get(failure.kind, 0)
