@@ -14,6 +14,7 @@ import msgspec
 from pydantic_core import from_json
 
 from rollpool.cli.summary import Summary
+from rollpool.client.bookmarks import describe_changes
 from rollpool.client.stream import STOPS_THE_RUN
 from rollpool_episode import jsontext
 from rollpool_episode.rows import dump_task
@@ -121,7 +122,7 @@ class RunFolder:
                 ) from None
             if stored.format > FORMAT:
                 raise UsageError(f"{path} is from a later release. Upgrade rollpool.")
-            changes = "; ".join(jsontext.differences(stored.settings, settings))
+            changes = describe_changes(stored.settings, settings)
             if changes and not self._accept_changes:
                 raise UsageError(f"{self.path} was made with other settings: {changes}. {_WAY_OUT}")
             manifest.id_prefix = stored.id_prefix
@@ -148,8 +149,9 @@ class RunFolder:
             ) from None
 
 
-def _checksum(fields: object) -> int:
-    return zlib.crc32(jsontext.encode(fields))
+def _checksum(fields: dict[str, Any]) -> int:
+    """Without null fields, which is how a field that a later release adds to `Task` starts."""
+    return zlib.crc32(jsontext.encode({name: v for name, v in fields.items() if v is not None}))
 
 
 def _pretty(value: object) -> bytes:

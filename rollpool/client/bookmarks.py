@@ -11,7 +11,7 @@ import msgspec
 from rollpool.client.core import ClientCore
 from rollpool.client.plan import Plan
 from rollpool_episode import jsontext
-from rollpool_episode.agent import public_fields
+from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.task import public_settings, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
@@ -32,11 +32,21 @@ def lasting_settings(plan: Plan) -> dict[str, Any]:
     return dict(jsontext.decode(jsontext.encode(settings)))
 
 
+def describe_changes(stored: dict[str, Any], now: dict[str, Any]) -> str:
+    """What differs, or "". An agent field that is newer than the record had its default then."""
+    agent = {name: Agent.model_fields[name].default for name in now["agent"] if name != "model"}
+    return "; ".join(jsontext.differences(stored | {"agent": agent | stored.get("agent", {})}, now))
+
+
 def identity(labels: Labels) -> bytes:
     """What a trace says of who played, less the operational settings."""
     fields = jsontext.decode(labels.agent)
-    # As in `jsontext.differences`, a field that is null counts as absent, and order for nothing.
-    agent = {name: v for name, v in fields.items() if v is not None and name not in OPERATIONAL}
+    # Defaults are left out, so that a release which adds a field changes no identity.
+    agent = {
+        name: value
+        for name, value in fields.items()
+        if name not in OPERATIONAL and value != Agent.model_fields[name].default
+    }
     return hashlib.sha256(msgspec.json.encode([labels.taskset, agent], order="sorted")).digest()
 
 
@@ -51,9 +61,9 @@ class Place:
         self.key = next(key for key in keys if key not in taken)
         if stored := core.bookmarks.get(self.key):
             header = msgspec.json.decode(stored, type=_Header)
-            if changes := list(jsontext.differences(header.settings, settings)):
+            if changes := describe_changes(header.settings, settings):
                 raise UsageError(
-                    f"this named run began with other settings: {'; '.join(changes)}. Use those, "
+                    f"this named run began with other settings: {changes}. Use those, "
                     "choose another name, or drop what it holds with pool.cancel()."
                 )
         else:
