@@ -2,7 +2,7 @@
 
 Bystanders go straight back to the queue. Suspects go to quarantine workers, first all together,
 then in smaller cohorts for as long as crashes go on. Only a rollout that had a worker to
-itself is convicted of a crash.
+itself is convicted of a crash. A tool call that overran is the policy's doing, and no crash.
 """
 
 from rollpool_broker.ledger import Ledger
@@ -23,6 +23,7 @@ def settle(ledger: Ledger, worker: Worker, reason: str) -> None:
     leases, exit = list(worker.leases.values()), worker.exit
     marked = set(exit.suspects) if exit else set()
     overdue = exit is not None and exit.overdue and len(marked) == 1
+    overrun = exit.overrun if exit and overdue else None
     own_fault = exit is not None and exit.own_fault
     for id in sorted(marked):
         if (job := ledger.jobs.get(id)) and worker.jobs.get(id) is Readiness.LOADING:
@@ -35,6 +36,13 @@ def settle(ledger: Ledger, worker: Worker, reason: str) -> None:
     for lease in reversed(leases):  # Each goes to the front of its queue, so this keeps the order.
         rollout = lease.rollout
         ledger.end_lease(lease)
+        if ledger.salvage(lease):
+            continue
+        if overrun is not None and lease.id in marked:
+            # It plays on apart, since it may do so again. Its time budget bounds how often.
+            ledger.cohorts.append(apart := Cohort(rollout.job))
+            ledger.resume(rollout, f"{reason} by a tool call that overran", apart, overrun)
+            continue
         rollout.losses += 1
         accused = lease.id in marked if marked else own_fault
         suspected = accused or worker.quarantine or rollout.losses >= _UNEXPLAINED_LOSSES

@@ -8,7 +8,7 @@ from rollpool_broker.meter import Meter
 from rollpool_broker.roster import Roster
 from rollpool_broker.state import Cohort, Job, Lease, Node, Queue, Rollout, Run, Stage, Worker
 from rollpool_protocol import wire
-from rollpool_protocol.events import Event, Interrupted, Outcome, encode_chunk
+from rollpool_protocol.events import Event, Interrupted, Outcome, Overrun, encode_chunk
 
 _MOVES = {
     Stage.PARKED: (Stage.QUEUED, Stage.DONE, Stage.GONE),
@@ -101,7 +101,22 @@ class Ledger:
         self.roster.touch(lease.worker)
         self.leave_job(job)
 
-    def resume(self, rollout: Rollout, reason: str | None, cohort: Cohort | None = None) -> None:
+    def salvage(self, lease: Lease) -> bool:
+        """Finish a rollout whose worker has gone, if only its teardown was left."""
+        rollout = lease.rollout
+        if lease.outcome is None or rollout.stage is not Stage.LEASED:
+            return False
+        self.append(rollout, lease.outcome, rollout.events + 1)
+        self.finish(rollout)
+        return True
+
+    def resume(
+        self,
+        rollout: Rollout,
+        reason: str | None,
+        cohort: Cohort | None = None,
+        overrun: Overrun | None = None,
+    ) -> None:
         """Decide what follows an attempt that ended without an outcome."""
         if rollout.stage is Stage.GONE:
             return
@@ -109,7 +124,7 @@ class Ledger:
             self.conclude(rollout, Outcome("cancelled", "cancelled"))
             return
         if reason is not None:
-            self.note(rollout, Interrupted(reason))
+            self.note(rollout, Interrupted(reason, overrun=overrun))
         self._move(rollout, Stage.PARKED)
         if not rollout.parked:
             self.enqueue(rollout, cohort)

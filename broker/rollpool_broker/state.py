@@ -84,6 +84,7 @@ class Lease:
     rollout: Rollout
     job: Job
     worker: Worker
+    outcome: bytes | None = None  # Known already, and held back until the teardown has ended.
 
 
 @dataclass(slots=True, eq=False)

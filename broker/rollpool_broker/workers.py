@@ -68,7 +68,8 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
                 remove(ledger, worker)
                 for lease in list(worker.leases.values()):
                     ledger.end_lease(lease)
-                    ledger.resume(lease.rollout, "its worker left the pool")
+                    if not ledger.salvage(lease):
+                        ledger.resume(lease.rollout, "its worker left the pool")
                 return
             case _:
                 raise ProtocolError(f"a worker cannot send {type(message).__name__}")
@@ -94,6 +95,9 @@ def lose(ledger: Ledger, worker: Worker) -> None:
     ledger.effects.append(Warn(f"{reason}, holding {len(worker.leases)} rollouts"))
     if hello is not None and worker.exit is None and hello.node in ledger.nodes:
         ledger.send(hello.node, wire.GivenUp(worker.id))
+    for id in worker.exit.suspects if worker.exit and worker.exit.own_fault else ():
+        if (lease := worker.leases.get(id)) and lease.outcome is not None:
+            _notify(ledger, lease.job, f"a teardown was cut short: {reason}")
     blame.settle(ledger, worker, reason)
 
 
@@ -117,6 +121,7 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
             raise ProtocolError(f"events of {rollout.task.id!r} are out of sequence")
         if progress.end > progress.start:
             ledger.append(rollout, progress.chunk, progress.end)
+        lease.outcome = progress.outcome
         if phase is wire.Phase.CONFIRM:
             ledger.send(worker.id, wire.Stored(lease.id, progress.end))
     if phase >= wire.Phase.FINISHED:

@@ -11,6 +11,7 @@ from rollpool_protocol.events import (
     Interrupted,
     Node,
     Outcome,
+    Overrun,
     Replayed,
     ToolIntent,
     ToolRun,
@@ -27,6 +28,7 @@ class History:
         "intents",
         "interruptions",
         "last_turn",
+        "overruns",
         "parents",
         "played",
         "tip",
@@ -40,6 +42,7 @@ class History:
         self.tool_runs: list[ToolRun] = []
         self.intents: list[ToolIntent] = []
         self.interruptions: list[Interrupted] = []
+        self.overruns: list[Overrun] = []
         self.played: list[int] = []  # The calls of the last attempt, in order.
         self.earlier_calls = 0  # Calls numbered below this were made by earlier attempts.
         self.last_turn: Call | None = None  # The last of `played` that is no helper call.
@@ -80,6 +83,9 @@ class History:
             self.intents.append(event)
         else:
             self.interruptions.append(event)
+            # If its reply was lost with the worker, the call's number will go to another.
+            if event.overrun is not None and event.overrun.call < len(self.calls):
+                self.overruns.append(event.overrun)
 
     def path(self, node: int) -> list[int]:
         """The nodes from the root down to this one."""

@@ -39,6 +39,14 @@ class Artifact(msgspec.Struct, frozen=True, gc=False):
         return base64.b64decode(text) if self.encoding == "base64" else text.encode()
 
 
+class Overrun(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A tool call that held up its worker past a deadline, and could only be stopped with it."""
+
+    call: int
+    position: int
+    time_budget: bool  # The deadline was the rollout's, not the call's own.
+
+
 class _Event(msgspec.Struct, array_like=True, gc=False):
     pass
 
@@ -92,6 +100,7 @@ class Interrupted(_Event, tag=5):
 
     reason: str
     kind: ErrorKind | None = None  # Set when the agent asked for errors of this kind to be retried.
+    overrun: Overrun | None = None
 
 
 class Outcome(_Event, tag=6):

@@ -8,6 +8,7 @@ import enum
 
 import msgspec
 
+from rollpool_protocol.events import Overrun
 from rollpool_protocol.status import PoolStatus
 
 
@@ -189,6 +190,7 @@ class Progress(_Message, tag=36):
     end: int
     chunk: bytes
     phase: Phase
+    outcome: bytes | None = None  # A last chunk, should the worker be lost during the teardown.
 
 
 class Stored(_Message, tag=37):
@@ -251,6 +253,7 @@ class WorkerExited(_Message, tag=53):
     own_fault: bool  # It crashed, stalled or outgrew its memory; it was not killed from outside.
     suspects: list[int]  # The leases and jobs whose user code was running.
     overdue: bool = False  # The one suspect held up the worker until past its deadline.
+    overrun: Overrun | None = None  # Set when it did so in a tool call.
 
 
 class GivenUp(_Message, tag=54):

@@ -87,6 +87,9 @@ class SimWorker(Peer):
                 suspects = list({*suspects, self.random.choice(list(self.plays))})
             self.exit(True, suspects, overdue=script.guilt == "overdue")
             yield
+        if script.turns % 2:  # It has a teardown.
+            core.foretell(attempt, Outcome("ok", "completed"))
+            yield
         yield Outcome("ok", "completed")
 
     def end(self, attempt, last):

@@ -6,7 +6,12 @@ code each thread was running.
 
 import mmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from rollpool_protocol.events import Overrun
+
+if TYPE_CHECKING:
+    from rollpool_worker.clock import Scope
 
 BEAT_S = 0.1
 THREADS = 1024
@@ -14,6 +19,8 @@ LOOP = 0  # The event loop's slot. The others belong to threads.
 
 # Places in `vitals`.
 BEAT, GIL_BEAT, CLOCK, LAG, IN_FLIGHT, CAPACITY, LEAVING, SELF_KILLED = range(8)
+# Which limit a marked tool call would meet first.
+NO_CALL, CALL_LIMIT, TIME_BUDGET = range(3)
 _VITALS_BYTES = 64
 _COLUMN_BYTES = 8 * (THREADS + 1)
 
@@ -23,15 +30,16 @@ class Marker(NamedTuple):
     owner: int  # A lease, or the negative of a job.
     deadline: float  # On the worker's own clock.
     thread: int
+    overrun: Overrun | None = None  # For a tool call: what passing the deadline would mean.
 
 
 class Board:
     def __init__(self, path: Path) -> None:
-        size = _VITALS_BYTES + 3 * _COLUMN_BYTES
+        size = _VITALS_BYTES + 6 * _COLUMN_BYTES
         with path.open("a+b") as file:
             file.truncate(size)
             page = memoryview(mmap.mmap(file.fileno(), size))
-        owners, deadlines, threads = (
+        owners, deadlines, threads, limits, calls, positions = (
             page[start : start + _COLUMN_BYTES]
             for start in range(_VITALS_BYTES, size, _COLUMN_BYTES)
         )
@@ -39,10 +47,24 @@ class Board:
         self.owners = owners.cast("q")
         self.deadlines = deadlines.cast("d")
         self.threads = threads.cast("q")
+        self._limits = limits.cast("q")
+        self._calls = calls.cast("q")
+        self._positions = positions.cast("q")
+
+    def mark(self, slot: int, owner: int, scope: "Scope") -> None:
+        self.deadlines[slot], self._limits[slot] = scope.due()
+        if scope.place is not None:
+            self._calls[slot], self._positions[slot] = scope.place
+        self.owners[slot] = owner
 
     def markers(self) -> list[Marker]:
         return [
-            Marker(slot, owner, self.deadlines[slot], self.threads[slot])
+            Marker(slot, owner, self.deadlines[slot], self.threads[slot], self._overrun(slot))
             for slot, owner in enumerate(self.owners)
             if owner
         ]
+
+    def _overrun(self, slot: int) -> Overrun | None:
+        if (limit := self._limits[slot]) == NO_CALL:
+            return None
+        return Overrun(self._calls[slot], self._positions[slot], limit == TIME_BUDGET)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from rollpool_worker.board import BEAT_S
+from rollpool_worker.board import BEAT_S, CALL_LIMIT, NO_CALL, TIME_BUDGET
 
 TICK_S = BEAT_S
 _MOST_PER_TICK_S = 3 * TICK_S
@@ -49,18 +49,33 @@ class Scope:
         "_task",
         "at",
     )
+    place: tuple[int, int] | None = None  # Of a tool call in the record.
+    keeps_processes = False  # Those started inside may be serving other rollouts.
 
     def __init__(
         self, clock: Clock, seconds: float = math.inf, on_stuck: Callable[[], None] | None = None
     ) -> None:
         self._clock, self._on_stuck = clock, on_stuck
         self._cancels = self._pauses = 0
+        self._left = 0.0
         self._task: asyncio.Task[object] | None = None
         self.restart(seconds)
 
     def restart(self, seconds: float) -> None:
         if not self._cancels:
             self.at: float = self._clock.now + seconds + TICK_S  # The clock may be a tick behind.
+
+    def spend(self, seconds: float) -> None:
+        if self._cancels:
+            return
+        if self._pauses:
+            self._left -= seconds
+        else:
+            self.at -= seconds
+
+    def due(self) -> tuple[float, int]:
+        """For the board: the deadline by which a stall inside is judged, and its kind."""
+        return self.at, NO_CALL
 
     def __enter__(self) -> Self:
         task = asyncio.current_task()
@@ -116,3 +131,23 @@ class Scope:
         self._pauses -= 1
         if not self._pauses and not self._cancels:
             self.at = self._clock.now + self._left
+
+
+class CallScope(Scope):
+    """One tool call, within the scope of its stage."""
+
+    __slots__ = ("_stage", "keeps_processes", "place")
+
+    def __init__(self, clock: Clock, seconds: float, stage: Scope, place: tuple[int, int]) -> None:
+        super().__init__(clock, seconds)
+        self._stage, self.place, self.keeps_processes = stage, place, False
+
+    def due(self) -> tuple[float, int]:
+        stage = self._stage
+        if stage.at < self.at or stage._cancels:
+            return stage.at, TIME_BUDGET
+        return self.at, CALL_LIMIT
+
+    @property
+    def forsaken(self) -> bool:
+        return super().forsaken or self._stage.forsaken

@@ -5,14 +5,24 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rollpool_protocol import wire
-from rollpool_protocol.events import Event, encode_chunk
+from rollpool_protocol.events import Event, Outcome, encode_chunk
 from rollpool_protocol.link import Dialer
 
 
 class Attempt:
     """One lease. Its events are kept until the broker has settled it, in case a frame is lost."""
 
-    __slots__ = ("asking", "base", "events", "lease", "phase", "sent", "storing", "tokens")
+    __slots__ = (
+        "asking",
+        "base",
+        "events",
+        "lease",
+        "outcome",
+        "phase",
+        "sent",
+        "storing",
+        "tokens",
+    )
 
     def __init__(self, lease: int, base: int) -> None:
         self.lease = lease
@@ -22,6 +32,7 @@ class Attempt:
         self.storing: list[tuple[int, Callable[[], object]]] = []
         self.asking: deque[Callable[[bool], object]] | None = None
         self.tokens = 0
+        self.outcome: bytes | None = None
 
 
 class Host(Protocol):
@@ -64,7 +75,12 @@ class WorkerCore:
             self._touch(attempt)
 
     def end(self, attempt: Attempt, phase: wire.Phase) -> None:
-        attempt.phase = phase
+        attempt.phase, attempt.outcome = phase, None
+        self._touch(attempt)
+
+    def foretell(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Leave the outcome with the broker, to be delivered if this worker is lost."""
+        attempt.outcome = encode_chunk([outcome])
         self._touch(attempt)
 
     def when_stored(self, attempt: Attempt, then: Callable[[], object]) -> None:
@@ -108,7 +124,10 @@ class WorkerCore:
             if attempt.storing and phase is wire.Phase.RUNNING:
                 phase = wire.Phase.CONFIRM
             start, attempt.sent = attempt.sent, attempt.sent + len(events)
-            self._link.send(wire.Progress(lease, start, attempt.sent, encode_chunk(events), phase))
+            chunk = encode_chunk(events)
+            self._link.send(
+                wire.Progress(lease, start, attempt.sent, chunk, phase, attempt.outcome)
+            )
         if self._leaving:
             self._link.send(wire.Goodbye())
             self._welcomed = False

@@ -15,6 +15,7 @@ from rollpool_worker.board import Board
 from rollpool_worker.clock import Clock, Expired, Scope
 from rollpool_worker.core import WorkerCore
 from rollpool_worker.models.http import Origin
+from rollpool_worker.subprocesses import Subprocesses
 from rollpool_worker.toolbox import Toolbox
 from rollpool_worker.usercode import UserCode
 
@@ -34,6 +35,7 @@ class Services:
         self._notified: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
         self.clock = Clock()
         self.user = UserCode(board)
+        self.subprocesses = Subprocesses(self.user)
         self.recycle = recycle
         self.origins: dict[tuple[str, str], Origin] = {}
         # Bound now, so that the port is ours. The server behind it loads when first needed.
@@ -71,7 +73,7 @@ class Services:
 
     async def stop_toolbox(self, owner: int, job: int, seconds: float, toolbox: Toolbox) -> None:
         for hook in toolbox.take_teardowns():
-            await self.tear_down(job, seconds, partial(self._call_hook, owner, hook))
+            await self.tear_down(job, seconds, partial(self.call_hook, owner, hook))
 
     async def tear_down(
         self, job: int, seconds: float, hook: Callable[[Scope], Awaitable[object]]
@@ -85,7 +87,7 @@ class Services:
         except BaseException as error:
             self.core.notify(job, f"a teardown failed: {user_traceback(error)}")
 
-    def _call_hook(self, owner: int, hook: Callable[[], object], scope: Scope) -> Awaitable[object]:
+    def call_hook(self, owner: int, hook: Callable[[], object], scope: Scope) -> Awaitable[object]:
         return self.user.call(owner, scope, hook)
 
     async def _start_interception(self) -> InterceptionServer:

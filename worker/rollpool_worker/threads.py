@@ -48,6 +48,11 @@ class Threads:
         self._calling = False  # A thread is on its way to take a job.
         self._finished: list[tuple[_Job, Any, BaseException | None]] = []
         self._abandoned: dict[_Job, float] = {}
+        self._here = threading.local()
+
+    def caller(self) -> tuple[int, Scope] | None:
+        """The owner and scope of the job that this thread is running."""
+        return getattr(self._here, "caller", None)
 
     async def run(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
         job = _Job(call, owner, scope, self._loop.create_future())
@@ -129,7 +134,8 @@ class Threads:
 
     def _work(self, job: _Job, slot: int) -> None:
         board, result, error = self._board, None, None
-        board.deadlines[slot], board.owners[slot] = job.scope.at, job.owner if job.scope.open else 0
+        board.mark(slot, job.owner if job.scope.open else 0, job.scope)
+        self._here.caller = job.owner, job.scope
         try:
             try:
                 result = job.call()
@@ -140,7 +146,7 @@ class Threads:
                         _raise_in(threading.get_ident(), None)
         except BaseException as raised:
             job.thread, error = None, raised
-        board.owners[slot] = 0
+        board.owners[slot], self._here.caller = 0, None
         with self._lock:
             self._finished.append((job, result, error))
             first = len(self._finished) == 1

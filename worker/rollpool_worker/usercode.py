@@ -17,7 +17,8 @@ T = TypeVar("T")
 class UserCode:
     def __init__(self, board: Board) -> None:
         self.threads = Threads(board)
-        self._owners, self._deadlines = board.owners, board.deadlines
+        self._owners, self._mark = board.owners, board.mark
+        self._loop_thread = threading.get_ident()
         self._caller: tuple[int, Scope] | None = None
         self.forsaken: list[object] = []
         """Coroutines that must never run again, as they would if they were freed."""
@@ -39,11 +40,18 @@ class UserCode:
 
     def inline(self, owner: int, scope: Scope, function: Callable[..., T], /, *args: object) -> T:
         """For validators, which are too quick to be worth a thread."""
-        self._deadlines[LOOP], outer, self._owners[LOOP] = scope.at, self._owners[LOOP], owner
+        self._mark(LOOP, owner, scope)
         try:
             return function(*args)
         finally:
-            self._owners[LOOP] = outer
+            self._unmark()
+
+    def _unmark(self) -> None:
+        """Back to the code that called, such as a harness around a tool."""
+        if self._caller is None:
+            self._owners[LOOP] = 0
+        else:
+            self._mark(LOOP, *self._caller)
 
     async def _in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
         result = await self.threads.run(call, owner, scope)
@@ -55,24 +63,31 @@ class UserCode:
         """The owner and scope of the coroutine that the loop is running, if it is a user's."""
         return self._caller
 
+    def caller_here(self) -> tuple[int, Scope] | None:
+        """The same, for whichever thread asks."""
+        on_loop = threading.get_ident() == self._loop_thread
+        return self._caller if on_loop else self.threads.caller()
+
     @types.coroutine
     def marked(
         self, coroutine: Coroutine[Any, Any, Any], owner: int, scope: Scope
     ) -> Generator[Any, Any, Any]:
         """Await a coroutine, with the marker up for each step that it takes within its scope."""
-        owners, deadlines, caller = self._owners, self._deadlines, (owner, scope)
+        caller = owner, scope
         step: Callable[[Any], Any] = coroutine.send
         value: Any = None
         while True:
-            outer, outer_caller = owners[LOOP], self._caller
+            outer = self._caller
             if scope.open:
-                deadlines[LOOP], owners[LOOP], self._caller = scope.at, owner, caller
+                self._caller = caller
+                self._mark(LOOP, owner, scope)
             try:
                 awaited = step(value)
             except StopIteration as finished:
                 return finished.value
             finally:
-                owners[LOOP], self._caller, value = outer, outer_caller, None
+                self._caller, value = outer, None
+                self._unmark()
             try:
                 step, value = coroutine.send, (yield awaited)
             except GeneratorExit:

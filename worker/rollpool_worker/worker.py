@@ -40,6 +40,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._services = services = Services(self._board, self._recycle, spec.folder, spec.id)
         mark_offspring(services.user)
+        services.subprocesses.watch()
         self._jobs = Jobs(services)
         self._memory = MemoryKeeper(spec.memory_limit_bytes)
         self._rollouts: dict[int, Rollout] = {}
@@ -97,6 +98,7 @@ class Worker:
             return
         rollout = self._rollouts[assign.lease] = Rollout(self._services, job, attempt, self._ended)
         self._started += 1
+        self._services.subprocesses.admit(assign.lease)
         self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
         self._services.spawn(rollout.run(assign))
 
@@ -116,6 +118,7 @@ class Worker:
 
     def _ended(self, lease: int) -> None:
         del self._rollouts[lease]
+        self._services.subprocesses.release(lease)
         self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
         if self._leaving and not self._rollouts:
             self._drained.set()
@@ -157,6 +160,7 @@ class Worker:
     def _do_chores(self) -> None:
         for origin in self._services.origins.values():
             origin.close_idle()
+        self._services.subprocesses.sweep()
         if self._services.user.threads.sweep():
             self._recycle("threads of cancelled or overdue code are still running")
         if self._services.user.forsaken:  # It may hold locks or connections that others need.

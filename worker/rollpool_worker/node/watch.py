@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from rollpool_protocol import log, wire
+from rollpool_protocol.events import Overrun
 from rollpool_worker import board as boards
 from rollpool_worker.board import Board, Marker
 from rollpool_worker.node.settings import WorkerSpec
@@ -25,6 +26,7 @@ class Verdict(NamedTuple):
     suspects: list[Marker]
     own_fault: bool = True
     overdue: bool = False
+    overrun: Overrun | None = None
 
 
 class Watch:
@@ -87,11 +89,11 @@ class Watch:
 
     def obituary(self, status: int) -> wire.WorkerExited:
         inside = status != -signal.SIGKILL or self.board.vitals[boards.SELF_KILLED] > 0
-        reason, markers, own_fault, overdue = self._verdict or Verdict(
+        reason, markers, own_fault, overdue, overrun = self._verdict or Verdict(
             _describe_exit(status), self.board.markers(), inside
         )
         suspects = sorted({abs(marker.owner) for marker in markers})
-        return wire.WorkerExited(self.spec.id, reason, own_fault, suspects, overdue)
+        return wire.WorkerExited(self.spec.id, reason, own_fault, suspects, overdue, overrun)
 
     def _measure(self, process: psutil.Process, now: float) -> None:
         self.memory_bytes = process.memory_info().rss
@@ -125,8 +127,9 @@ class Watch:
         if held_s < _SHORT_STALL_S:
             return None
         if len({marker.owner for marker in stallers}) == 1 and (certain or self.in_flight <= 1):
-            if vitals[boards.CLOCK] + held_s > min(marker.deadline for marker in stallers):
-                return Verdict(reason, stallers, overdue=True)
+            first = min(stallers, key=lambda marker: (marker.deadline, marker.overrun is None))
+            if vitals[boards.CLOCK] + held_s > first.deadline:
+                return Verdict(reason, stallers, overdue=True, overrun=first.overrun)
             # Both may use all their time: a suspect delays none but suspects, and a taskset
             # would be as slow to start in any other worker.
             if self.spec.quarantine or stallers[0].owner < 0:

@@ -31,6 +31,7 @@ class Play:
         "attempt",
         "attempts",
         "budget",
+        "deeds",
         "ending",
         "group_id",
         "id",
@@ -74,6 +75,7 @@ class Play:
         self.ending: Fault | Halt | None = None  # Once set, no model or tool is called again.
         self.on_end: Callable[[], object] | None = None
         self.unrepeatable = 0  # Such tools that are running now.
+        self.deeds: dict[tuple[int, int], asyncio.Event] = {}  # Their calls, each set when over.
         self.last_refusal: Fault | None = None  # Of a call that a harness has not made good.
 
     def begin(self, task: Task) -> None:

@@ -1,6 +1,7 @@
 """One attempt, from its task to its outcome: setup, rollout, finalize, scoring, teardown."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -29,6 +30,7 @@ T = TypeVar("T")
 # Another attempt would meet the same end.
 _FINAL_CODES = {"key_refused", "quota_spent", "budget_spent", "context", "unrepeatable", "unfit"}
 _RECHECK_S = 0.05
+_FORETELL_S = 5.0  # A teardown waits no longer for a broker that is away.
 _STOP_S = 120.0  # For a runtime, however short the deadline for finalize is.
 
 
@@ -83,11 +85,11 @@ class Rollout:
         except Exception as error:
             ending = self._failed(Failure("crash", f"bug in rollpool: {user_traceback(error)}"))
         self._scope = None
+        assert ending is not None
         if self._play is not None:
             if self._set_up or self._play.tenancy is not None:
-                await self._tear_down(self._play)
+                await self._tear_down(self._play, ending)
             self._play.stage = "over"
-        assert ending is not None
         self._finish(ending)
 
     @property
@@ -164,16 +166,30 @@ class Rollout:
         if play.tenancy is not None:
             await play.tenancy.before_agent()
 
-    async def _tear_down(self, play: Play) -> None:
+    async def _tear_down(self, play: Play, ending: Outcome | Interrupted) -> None:
         """Outside the rollout's scope, so that no cancellation cuts it short."""
         job, seconds = self._job, play.timeout("finalize")
-        services = self._services
+        services, lease = self._services, self._attempt.lease
+        hooks: list[Callable[[Scope], Awaitable[object]]] = []
         if self._set_up and (method := job.plan.teardown) is not None:
-            await services.tear_down(job.id, seconds, partial(play.call, method, play.task))
+            hooks.append(partial(play.call, method, play.task))
         if play.toolbox is not job.toolbox:
-            await services.stop_toolbox(self._attempt.lease, job.id, seconds, play.toolbox)
+            hooks += [partial(services.call_hook, lease, h) for h in play.toolbox.take_teardowns()]
+        if (hooks or play.tenancy is not None) and isinstance(ending, Outcome):
+            await self._foretell(play, ending)
+        for hook in hooks:
+            await services.tear_down(job.id, seconds, hook)
         if play.tenancy is not None:
             await services.tear_down(job.id, max(seconds, _STOP_S), play.tenancy.close)
+
+    async def _foretell(self, play: Play, outcome: Outcome) -> None:
+        """So that a teardown which takes the worker with it does not take the outcome too."""
+        if self._revoked is None and self._attempt.phase is wire.Phase.RUNNING:
+            self._services.core.foretell(self._attempt, _completed(outcome, play))
+            with contextlib.suppress(Expired), Scope(self._services.clock, _FORETELL_S) as scope:
+                self._scope = scope
+                await play.stored()
+            self._scope = None
 
     def _failed(self, failure: Failure) -> Outcome | Interrupted:
         if failure.code == "budget_spent":
@@ -198,14 +214,19 @@ class Rollout:
         if attempt.phase is not wire.Phase.RUNNING:
             return
         if isinstance(ending, Outcome) and self._play is not None:
-            ending.timing, ending.tip = self._play.timing, self._play.recorder.history.tip
-            if self._play.tenancy is not None:
-                ending.artifacts = self._play.tenancy.artifacts
+            ending = _completed(ending, self._play)
         core.record(attempt, ending)
         core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
         self._play = None
         self._job.let_go()
         self._on_end(attempt.lease)
+
+
+def _completed(outcome: Outcome, play: Play) -> Outcome:
+    outcome.timing, outcome.tip = play.timing, play.recorder.history.tip
+    if play.tenancy is not None:
+        outcome.artifacts = play.tenancy.artifacts
+    return outcome
 
 
 async def _rollout(play: Play) -> None:

@@ -12,15 +12,16 @@ from rollpool_episode.errors import InfrastructureError, describe, user_tracebac
 from rollpool_episode.settings import too_deep
 from rollpool_protocol.events import ToolRun
 from rollpool_protocol.text import shorten
-from rollpool_worker.clock import Expired, Scope
-from rollpool_worker.faults import Fault
+from rollpool_worker.clock import CallScope, Expired, Scope
+from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.outputs import Output, bad_arguments, chat_content, mistake, output_of, within
 from rollpool_worker.placement.keeper import Keeper, ToolsetDown
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.signatures import Tool
 from rollpool_worker.toolbox import Mounted
 
-_Work = Callable[[Scope], Awaitable[Output]]
+_Work = Callable[[CallScope], Awaitable[Output]]
+_LEAST_STALL_S = 1.0  # What it takes to notice one, however short the call's limit is.
 
 
 async def run_tool(
@@ -31,24 +32,35 @@ async def run_tool(
     `call` is negative for a program's own call, which no reply asked for. `structured` keeps a
     structured result beside the message.
     """
+    recorder, function, place = play.recorder, request["function"], (call, position)
+    history = recorder.history
+    overran = bool(history.overruns) and _overran_before(play, place)
+    if not overran and play.ending is None:
+        await _send_reply(play)
+    if place in play.deeds:  # A harness asks again, and gets the answer to its first call.
+        await play.deeds[place].wait()
     if play.ending is not None:
         raise play.ending
-    recorder, function = play.recorder, request["function"]
-    history, recorded = recorder.history, recorder.recorded_run(call, position)
-    if (mounted := play.toolbox.tools.get(function["name"])) is None:
+    recorded = recorder.recorded_run(call, position)
+    scope = CallScope(play.services.clock, play.timeout("tool"), play.scope, place)
+    if overran:
+        output = _too_slow(function["name"], play.timeout("tool"))
+    elif (mounted := play.toolbox.tools.get(function["name"])) is None:
         name, offered = shorten(function["name"], 100), ", ".join(play.toolbox.tools) or "none"
         output = mistake(f"there is no tool named {name!r}. The tools are: {offered}")
-    elif isinstance(work := _bind(play, mounted, function["arguments"]), Output):
+    elif isinstance(work := _bind(play, mounted, function["arguments"], scope), Output):
         output = work
     elif mounted.tool.repeatable:
-        output = await _invoke(play, mounted, work)
+        output = await _invoke(play, mounted, work, scope)
         if call < 0 and len(history.calls) > history.earlier_calls:
             recorded = None  # This attempt has gone live, so the record may be of another episode.
     elif recorded is not None:
-        recorder.owed.discard((call, position))
+        recorder.owed.discard(place)
         return recorded
+    elif place in play.deeds:
+        output = mistake(f"{mounted.tool.name} was cut short, and cannot be run again")
     else:
-        output = await _invoke_once(play, mounted, work, call, position)
+        output = await _invoke_once(play, mounted, work, scope, place)
 
     output = within(play.job.limits, output)
     content = chat_content(output)
@@ -63,12 +75,50 @@ async def run_tool(
     return recorder.tool_run(ToolRun(call, position, output.failed, body, kept))
 
 
-def _bind(play: Play, mounted: Mounted, text: str) -> _Work | Output:
+def _overran_before(play: Play, place: tuple[int, int]) -> bool:
+    """Whether this call has cost an earlier attempt its worker. Charges the time it took."""
+    recorder, seconds = play.recorder, max(play.timeout("tool"), _LEAST_STALL_S)
+    overruns = recorder.history.overruns
+    own = [overrun for overrun in overruns if (overrun.call, overrun.position) == place]
+    if own:
+        recorder.owed.discard(place)
+        play.scope.spend(seconds)
+    # All count, even on a path since abandoned, or attempts that differ could go on for ever.
+    used_up = len(overruns) * seconds >= play.timeout("rollout")
+    used_up |= any(overrun.time_budget for overrun in overruns)
+    if used_up and (recorder.recorded_run(*place) is None or any(o.time_budget for o in own)):
+        play.end(Halt("time_budget"))
+    return bool(own)
+
+
+async def _send_reply(play: Play) -> None:
+    """A call that blocks the worker must not take with it the reply that is to answer for it."""
+    attempt, history = play.attempt, play.recorder.history
+    if history.interruptions and any(event.overrun for event in history.interruptions):
+        await _stored(play)
+    elif attempt.sent < attempt.base + len(attempt.events):
+        await asyncio.sleep(0)  # The link's turn. Once sent, a frame needs no GIL.
+
+
+async def _stored(play: Play) -> None:
+    stage = play.scope
+    stage.pause()  # The broker may be away, which is no fault of the agent's.
+    try:
+        await play.stored()
+    finally:
+        stage.resume()
+
+
+def _too_slow(name: str, seconds: float) -> Output:
+    return mistake(f"{name} did not finish in {seconds:g} s")
+
+
+def _bind(play: Play, mounted: Mounted, text: str, scope: Scope) -> _Work | Output:
     """The call, ready to run, or what is wrong with it."""
     tool, limits, data = mounted.tool, play.job.limits, text.strip().encode() or b"{}"
     try:
         if isinstance(tool, Tool):
-            arguments = play.services.user.inline(play.attempt.lease, play.scope, tool.bind, data)
+            arguments = play.services.user.inline(play.attempt.lease, scope, tool.bind, data)
         elif not isinstance(from_json(data, allow_inf_nan=False), dict):
             return mistake(f"bad arguments for {tool.name}: Input should be an object")
     except Exception as error:
@@ -83,10 +133,17 @@ def _bind(play: Play, mounted: Mounted, text: str) -> _Work | Output:
 
 
 async def _call_here(
-    play: Play, toolset: object, tool: Tool, arguments: dict[str, Any], scope: Scope
+    play: Play, toolset: object, tool: Tool, arguments: dict[str, Any], scope: CallScope
 ) -> Output:
-    sooner = scope if scope.at < play.scope.at else play.scope
-    return output_of(await play.call(tool.method, toolset, sooner, arguments))
+    # A shared toolset may have started a helper for all. A call that is cut short keeps none.
+    is_shared = tool.name in play.job.toolbox.tools
+    try:
+        result = await play.call(tool.method, toolset, scope, arguments)
+    except Exception:
+        scope.keeps_processes = is_shared and not scope.expired
+        raise
+    scope.keeps_processes = is_shared and not scope.expired
+    return output_of(result)
 
 
 async def _call_elsewhere(
@@ -104,16 +161,16 @@ async def _call_elsewhere(
     return await keeper.connection.call(play, name, arguments)
 
 
-async def _invoke(play: Play, mounted: Mounted, work: _Work) -> Output:
+async def _invoke(play: Play, mounted: Mounted, work: _Work, scope: CallScope) -> Output:
     name, seconds = mounted.tool.name, play.timeout("tool")
     try:
         try:
-            with Scope(play.services.clock, seconds) as scope:
+            with scope:
                 return await work(scope)
         except Expired:
             if mounted.keeper is not None:
                 await mounted.keeper.overran(seconds)
-            return mistake(f"{name} did not finish in {seconds:g} s")
+            return _too_slow(name, seconds)
     except ToolsetDown as down:
         raise play.end(Fault("tool", f"{name}: {down}")) from None
     except InfrastructureError as error:
@@ -128,23 +185,21 @@ async def _invoke(play: Play, mounted: Mounted, work: _Work) -> Output:
 
 
 async def _invoke_once(
-    play: Play, mounted: Mounted, work: _Work, call: int, position: int
+    play: Play, mounted: Mounted, work: _Work, scope: CallScope, place: tuple[int, int]
 ) -> Output:
     owed = play.recorder.owed
     # A program's own call may be an earlier attempt's, with arguments that came out differently.
-    if (call, position) in owed or (call < 0 and owed) or play.wire.history_lost:
+    if place in owed or (place[0] < 0 and owed) or play.wire.history_lost:
         name = mounted.tool.name
         message = f"the unrepeatable tool {name} may have run in an attempt that was lost"
         raise play.end(Fault("tool", message, "unrepeatable"))
-    scope = play.scope
+    play.deeds[place] = over = asyncio.Event()
     play.unrepeatable += 1
     try:
-        play.recorder.intend(call, position)
-        scope.pause()  # The broker may be away, which is no fault of the agent's.
-        try:
-            await play.stored()
-        finally:
-            scope.resume()
-        return await _invoke(play, mounted, work)
+        play.recorder.intend(*place)
+        await _stored(play)
+        scope.restart(play.timeout("tool"))
+        return await _invoke(play, mounted, work, scope)
     finally:
+        over.set()
         play.unrepeatable -= 1
