@@ -34,6 +34,7 @@ DONE, EXITED = 0, 1
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _WATCH_S, _DISK_WATCH_S = 0.1, 0.5
 _KILL_S = 5.0
+_EVERY_USE = os.R_OK | os.W_OK | os.X_OK
 _PAGE = resource.getpagesize()
 
 
@@ -41,7 +42,8 @@ class Guest:
     def __init__(self, link: "socket.socket") -> None:
         self.link = link
         self.limits: dict[str, int] = {}
-        self.confined_to: str | None = None
+        self.workdir = b"/"
+        self.confined = self.reclaimed = False
         self.folders: list[str] = []  # Those that count towards the disk limit.
         self.running: dict[int, tuple[int, int]] = {}  # By pid: the request, and its stderr.
         self.sessions: dict[int, int] = {}  # By request.
@@ -113,11 +115,11 @@ class Guest:
             os.makedirs(folder, exist_ok=True)
             os.chdir(folder)
         here = os.environ["PWD"] = os.getcwd()
-        self.limits, self.confined_to = limits, here if confined else None
+        self.limits, self.workdir, self.confined = limits, os.fsencode(here), confined
         self.folders = list({os.path.abspath(folder) for folder in writable})
         if "disk" in limits:
             self.disk_at_start = disk_usage(self.folders)
-        os.write(out, os.fsencode(here))
+        os.write(out, self.workdir)
         os.close(out)
         self.answer(number)
 
@@ -145,6 +147,8 @@ class Guest:
 
     def do_write(self, number: int, path: bytes, *files: int) -> None:
         def write() -> int:
+            if self.reclaimed:
+                attempt(self.make_room, os.path.abspath(path))
             folder, name = os.path.split(path)
             target = os.path.join(self.resolve(folder), name)
             os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -182,9 +186,53 @@ class Guest:
         """End every process that was not there at the mark. Answers 1 if some will not go."""
         self.answer(number, value=not self.sweep())
 
+    def do_reclaim(self, number: int) -> None:
+        """The agent has stopped. Had its mess failed the grader, it would escape its score."""
+        self.reclaimed = True
+        attempt(self.make_folder, self.workdir)
+        self.answer(number)
+
+    # Files.
+
+    def is_inside(self, path: bytes) -> bool:
+        return (path + b"/").startswith(self.workdir + b"/")
+
+    def resolve(self, path: bytes) -> bytes:
+        real = os.path.realpath(path)
+        if self.confined and not self.is_inside(real):
+            raise OSError(errno.EXDEV, "")
+        return real
+
+    def make_room(self, path: bytes) -> None:
+        if path != self.workdir and (self.is_inside(path) or not self.confined):
+            self.make_folder(os.path.dirname(path))
+            if os.path.isdir(path) or not os.access(path, os.W_OK):
+                set_aside(path)
+
+    def make_folder(self, path: bytes) -> None:
+        """Make it a folder that we can write in, whatever stands there."""
+        if not os.path.isdir(path):
+            self.make_folder(os.path.dirname(path))
+        is_ours = self.is_inside(path)
+        leads_out = is_ours and attempt(self.resolve, path) is None
+        if os.path.isdir(path) and not leads_out:
+            if not os.access(path, _EVERY_USE):
+                attempt(os.chmod, path, os.stat(path).st_mode | stat.S_IRWXU)
+            if os.access(path, _EVERY_USE) or not (is_ours and os.path.islink(path)):
+                return
+        self.make_folder(os.path.dirname(path))
+        set_aside(path)
+        os.mkdir(path)
+
+    def enter_workdir(self) -> None:
+        """By its path: a command may have removed the folder, or put another in its place."""
+        attempt(os.mkdir, self.workdir, 0o700)
+        attempt(os.chdir, self.workdir)
+
     # Processes.
 
     def fork(self, number: int, files: tuple[int, ...], work: "Callable[[], int]") -> None:
+        self.enter_workdir()
         try:
             pid = os.fork()
         except OSError as error:
@@ -216,12 +264,6 @@ class Guest:
             most = most if hard == resource.RLIM_INFINITY else min(most, hard)
             attempt(resource.setrlimit, kind, (most, most))
         attempt(lambda: os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"1000"))
-
-    def resolve(self, path: bytes) -> bytes:
-        real = os.path.realpath(path)
-        if self.confined_to and not (real + b"/").startswith(os.fsencode(self.confined_to) + b"/"):
-            raise OSError(errno.EXDEV, "")
-        return real
 
     def reap(self) -> None:
         while True:
@@ -356,6 +398,14 @@ def open_regular(path: bytes, flags: int) -> int:
     if not stat.S_ISREG(mode := os.fstat(file).st_mode):
         raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "")
     return file
+
+
+def set_aside(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):  # It may be too big or locked to remove.
+        name = b".displaced-" + os.urandom(8).hex().encode()
+        os.rename(path, os.path.join(os.path.dirname(path), name))
+    elif os.path.lexists(path):
+        os.unlink(path)
 
 
 def copy(source: int, target: int, limit: int) -> int:

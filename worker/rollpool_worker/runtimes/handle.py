@@ -70,6 +70,9 @@ class Tenancy:
     async def after_agent(self) -> None:
         self.agent_is_playing = False
         await self.sweep()
+        if self.is_open and self._local is not None:
+            with self.watching():
+                await self._local.reclaim()
 
     async def mark(self) -> None:
         self.processes.clear()

@@ -154,6 +154,10 @@ class LocalRuntime(Runtime):
         if await self.link.ask("sweep"):
             raise InfrastructureError("some of the agent's processes could not be ended")
 
+    async def reclaim(self) -> None:
+        """From now on, nothing that the agent has left can stand in the way of a write."""
+        await self.link.ask("reclaim")
+
     @property
     def link(self) -> Link:
         if self._link is None:
