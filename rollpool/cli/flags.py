@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from rollpool.cli import options, players
 from rollpool.client.connection import PATIENCE_S, Remote
 from rollpool_episode.agent import Agent
+from rollpool_episode.command import Command, split
 from rollpool_episode.errors import complaints
 from rollpool_episode.harness import Harness
 from rollpool_episode.runtime import Runtime
@@ -36,6 +37,7 @@ class Flags:
     harness: str | None
     command: str | None
     acp: bool
+    files: tuple[str, ...]
     skills: tuple[str, ...]
     runtime: str
     sandbox: Pairs
@@ -58,16 +60,17 @@ class Flags:
     def agent(self) -> Agent:
         if self.local and self.base_url:
             raise UsageError("--local serves the model itself, so leave out --base-url.")
-        if not (self.local or self.base_url or os.environ.get("OPENAI_BASE_URL")):
+        player = self._player()
+        variable = "ANTHROPIC_BASE_URL" if player.get("api") == "anthropic" else "OPENAI_BASE_URL"
+        if not (self.local or self.base_url or os.environ.get(variable)):
             raise UsageError(
-                "name a model server with --base-url URL or OPENAI_BASE_URL, or pass --local."
+                f"name a model server with --base-url URL or {variable}, or pass --local."
             )
         if self.api_key_env and not self.broker and not os.environ.get(self.api_key_env):
             # The value is not shown: it may be a key that was given in place of a name.
             shown = self.api_key_env if self.api_key_env.isupper() else "that variable"
             raise UsageError(f"--api-key-env: {shown} is not set. Export the key in it.")
         urls = [_STAND_IN_URL] if self.local else list(self.base_url)
-        player = self._player()
         try:
             return Agent.model_validate(
                 {
@@ -94,10 +97,14 @@ class Flags:
             raise UsageError("--command names the harness itself, so leave out --harness.")
         if self.acp and self.command is None:
             raise UsageError("--acp needs the agent's program: add --command 'PROGRAM ARGS'.")
+        if self.files and self.command is None:
+            raise UsageError("--file sends a program's files: add --command 'PROGRAM ARGS'.")
         runtime = players.choose("runtime", self.runtime, Runtime)  # type: ignore[type-abstract]
         harness: str | Harness
         if self.command is None:
             harness = players.choose("harness", self.harness or "tools", Harness)  # type: ignore[type-abstract]
+        elif self.files:
+            harness = self._command_with_files(self.command)
         else:
             on_host = runtime == "subprocess"
             harness = players.command(self.command, self.acp, on_host, self.broker is not None)
@@ -108,6 +115,17 @@ class Flags:
             "sandbox": players.sandbox(self.sandbox),
             **players.other_settings(self.others),
         }
+
+    def _command_with_files(self, line: str) -> Command:
+        """Files that the line names go too, as they would to a sandbox without --file."""
+        words, sent = split(line), dict.fromkeys(map(os.path.abspath, self.files))
+        for place, word in enumerate(words):
+            if os.path.isfile(word) and (place or os.sep in word):
+                words[place] = path = os.path.abspath(word)
+                is_installed = not place and os.path.isabs(word)
+                if not (is_installed or any(map(Path(path).is_relative_to, sent))):
+                    sent[path] = None
+        return Command(words, files=sent, acp=self.acp)
 
     def target(self) -> Remote | NodeSettings:
         if self.broker is None:

@@ -18,13 +18,14 @@ _COUNT = click.IntRange(1)
     "--base-url",
     multiple=True,
     metavar="URL",
-    help="An OpenAI-compatible server. May be repeated.  [default: $OPENAI_BASE_URL]",
+    help="The model server. May be repeated.  "
+    "[default: $OPENAI_BASE_URL, or $ANTHROPIC_BASE_URL with --agent api=anthropic]",
 )
 @click.option("--local", is_flag=True, help="Serve the Hugging Face model NAME on this machine.")
 @click.option(
     "--api-key-env",
     metavar="NAME",
-    help="The variable that holds the key.  [default: OPENAI_API_KEY]",
+    help="The variable that holds the key.  [default: OPENAI_API_KEY, or ANTHROPIC_API_KEY]",
 )
 @pairs_option("--header", "headers", "NAME=VALUE", "Send a header. ${VARIABLE} is filled in.")
 @pairs_option("--sampling", "sampling", "KEY=VALUE", "A request parameter, such as temperature=0.")
@@ -42,6 +43,13 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--command", metavar="'PROGRAM ARGS'", help="Run this agent program as the harness.")
 @click.option("--acp", is_flag=True, help="The program speaks the Agent Client Protocol.")
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    metavar="PATH",
+    help="Send this file or folder with the program. May be repeated.",
+)
 @click.option("--skill", "skills", multiple=True, metavar="DIR", help="Give the agent a skill.")
 @click.option(
     "--runtime",

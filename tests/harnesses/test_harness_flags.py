@@ -9,6 +9,7 @@ from rollpool.cli.flags import Flags
 from rollpool.cli.run import run
 from support.agents import PROGRAMS
 from support.processes import rollpool
+from support.sandboxes import require_bubblewrap
 
 
 def agent(*flags):
@@ -45,6 +46,41 @@ def test_flags_reach_the_agent(tmp_path, monkeypatch):
     assert made.skills == ["."]
 
 
+@pytest.mark.parametrize("sent", ["helper.py", "."])
+def test_a_program_of_several_files_runs_in_a_sandbox(model, tmp_path, sent):
+    require_bubblewrap()
+    shutil.copy(PROGRAMS / "plain_agent.py", tmp_path / "helper.py")
+    (tmp_path / "main.py").write_text(
+        "import runpy\nrunpy.run_module('helper', run_name='__main__')"
+    )
+    flags = ["run", "arithmetic", "-n1", "--model", "m", "--base-url", model.url, "--workers", 1]
+    flags += ["--command", "python main.py", "--file", sent, "--runtime", "bubblewrap"]
+    done = rollpool(*flags, cwd=tmp_path)
+    assert (done.returncode, len(model.requests)) == (0, 1), done.stderr
+    assert "before any model call" not in done.stderr
+
+
+def test_a_program_that_never_calls_the_model_is_pointed_out_once(model, tmp_path):
+    flags = ["run", "arithmetic", "-n2", "--model", "m", "--base-url", model.url, "--workers", 1]
+    done = rollpool(*flags, "--command", "true", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("before any model call")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("api", "own", "other"), [("anthropic", "ANTHROPIC", "OPENAI"), ("chat", "OPENAI", "ANTHROPIC")]
+)
+def test_the_server_defaults_to_the_variable_of_its_api(api, own, other, monkeypatch):
+    arguments = ["arithmetic", "--model", "m", "--agent", f"api={api}"]
+    flags = Flags(**run.make_context("run", arguments).params)
+    monkeypatch.delenv(f"{own}_BASE_URL", raising=False)
+    monkeypatch.setenv(f"{other}_BASE_URL", "http://127.0.0.1:2/v1")
+    with pytest.raises(rp.UsageError, match=f"--base-url URL or {own}_BASE_URL"):
+        flags.agent()
+    monkeypatch.delenv(f"{other}_BASE_URL")
+    monkeypatch.setenv(f"{own}_BASE_URL", "http://127.0.0.1:1/v1")
+    assert flags.agent().base_url == "http://127.0.0.1:1/v1"
+
+
 def test_a_harness_is_loaded_from_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     path = tmp_path / "flagged_harness.py"
@@ -67,6 +103,8 @@ def test_a_harness_is_loaded_from_a_file(tmp_path, monkeypatch):
         (["--command", "no-such-agent"], "no-such-agent was not found"),
         (["--command", ""], "is empty"),
         (["--acp"], "add --command"),
+        (["--file", "."], "add --command"),
+        (["--command", "true", "--file", "no-such-file"], "cannot read"),
         (["--skill", "."], "cannot use skills"),
         (["--sandbox", "memory=1"], "Did you mean 'memory_bytes'"),
         (["--sandbox", "memory_bytes=lots"], "not a size"),

@@ -23,9 +23,13 @@ Talk = Callable[[Process, Excerpt], Awaitable[str | None]]
 _TAIL_BYTES = 3000  # Of each output.
 _LAST_WORDS_S = 1.0  # A process that has escaped may hold a pipe open for ever.
 _OVER_A_LIMIT = "[killed: the sandbox is over the limit"  # A runtime's note to what it kills.
+_NO_CALL = (
+    "the agent's program ended before any model call, and its rollout is scored as it stands. "
+    "Check that it uses OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and does not hide its errors."
+)
 _NEVER_RAN = {
     126: "a program cannot be executed, or its arguments are too long",
-    127: "a program was not found in the runtime: install it there, or give its absolute path",
+    127: "a program was not found in the runtime: install it there, mount it, or send it along",
 }
 
 
@@ -74,6 +78,8 @@ async def run(
         finally:
             await process.stop()
         if problem is None:
+            if not (play.recorder.history.played or play.ending or play.last_refusal):
+                play.services.notify_once(play.job, _NO_CALL)
             return
         await asyncio.wait([draining], timeout=_LAST_WORDS_S)
     finally:
