@@ -50,13 +50,7 @@ def read_assistant(blocks: list[Any], notes: Notes) -> Message:
                 signed.append({"type": kind, "data": need(block, "data", str)})
             case _:
                 texts.append(form.marker(kind, notes)["text"])
-    return {
-        "role": "assistant",
-        "content": "".join(texts) or (None if calls else ""),
-        "reasoning": "\n\n".join(thoughts),
-        "thinking_blocks": signed,
-        "tool_calls": calls,
-    }
+    return form.assistant(texts, thoughts, calls, thinking_blocks=signed)
 
 
 def write_assistant(message: Message) -> list[Json]:

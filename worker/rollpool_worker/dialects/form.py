@@ -111,6 +111,18 @@ def tool_call(id: str, name: str, arguments: str) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def assistant(
+    texts: list[str], thoughts: list[str], calls: list[Json], **sealed: list[Json]
+) -> Message:
+    return {
+        "role": "assistant",
+        "content": "".join(texts) or (None if calls else ""),
+        "reasoning": "\n\n".join(thoughts),
+        **sealed,
+        "tool_calls": calls,
+    }
+
+
 def calls_of(message: Message) -> list[tuple[str, str, str]]:
     """The id, name and arguments of each tool call."""
     calls = []

@@ -56,13 +56,7 @@ def read_assistant(items: list[Json], notes: Notes) -> Message:
                 calls.append(form.tool_call(need(item, "call_id", str), name, arguments))
             case _:
                 texts.append(form.marker(kind, notes)["text"])
-    return {
-        "role": "assistant",
-        "content": "".join(texts) or (None if calls else ""),
-        "reasoning": "\n\n".join(thoughts),
-        "reasoning_items": sealed,
-        "tool_calls": calls,
-    }
+    return form.assistant(texts, thoughts, calls, reasoning_items=sealed)
 
 
 def read_other(item: Json, notes: Notes) -> Message:
