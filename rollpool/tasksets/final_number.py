@@ -37,6 +37,8 @@ _ASIDE = re.compile(
 _CONCLUSION = re.compile(r"=|\b(?:so|therefore|thus|hence|total|finally)\b", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*([^*\n]++)\*\*(?!:)")
 _LABEL = re.compile(r"step\b|[0-9]{1,2}[.)] ", re.IGNORECASE)
+# A reply that is cut off often ends on one of these.
+_STEP_NUMBER = re.compile(r"^[#* ]{0,8}step [0-9]{1,3}(?=[:.)*]|$)", re.IGNORECASE | re.MULTILINE)
 _PARENTHESES = re.compile(r"\([^()]*+\)")
 _DIGIT = re.compile(r"[0-9]")
 
@@ -86,7 +88,7 @@ def _braced(text: str, start: int) -> str:
 
 
 def _last_in_prose(text: str) -> Fraction | None:
-    text = _without_checks(text)
+    text = _without_checks(_STEP_NUMBER.sub("", text))
     bold = [b for b in _BOLD.finditer(text) if _DIGIT.search(b[1]) and not _LABEL.match(b[1])]
     if bold and not bold[-1][1].endswith(":"):
         rest = text[bold[-1].end() :]

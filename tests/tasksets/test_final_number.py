@@ -102,6 +102,7 @@ def test_numbers_are_read_exactly(reply: str, value: str) -> None:
         "#### 20\nIt is not 18.",
         "**18** eggs, so 36 dollars.",
         "She makes $20. Check: 20 - 2 = 18.",
+        "She has 9 eggs.\n\nStep 18: Determine the",
         r"\boxed{17, 18}",
         r"\boxed{18 + 1}",
         r"\boxed{\sqrt{18}}",
