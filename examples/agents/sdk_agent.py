@@ -8,11 +8,12 @@ It imports nothing of rollpool. The SDK finds the model through OPENAI_BASE_URL.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 from pathlib import Path
 
-from agents import Agent, Runner, set_tracing_disabled
+from agents import Agent, ModelBehaviorError, Runner, set_tracing_disabled
 from agents.mcp import MCPServerStreamableHttp
 
 
@@ -25,7 +26,9 @@ async def main() -> None:
     # The pool has the limits on time and turns. The SDK's own would end a rollout in an error.
     async with MCPServerStreamableHttp(address, client_session_timeout_seconds=None) as tools:
         agent = Agent(name="assistant", model=os.environ["ROLLPOOL_MODEL"], mcp_servers=[tools])
-        await Runner.run(agent, prompt, max_turns=None)
+        # A made-up tool is the model's mistake, and is scored only if the program exits with 0.
+        with contextlib.suppress(ModelBehaviorError):
+            await Runner.run(agent, prompt, max_turns=None)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,12 @@ def test_the_openai_agents_sdk_uses_the_toolset_over_mcp(play, model):
     assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])
 
 
+def test_a_tool_that_the_model_makes_up_is_scored_under_the_openai_agents_sdk(play, model):
+    model.script = steps(("no_such_tool", {}))
+    command = ".tools/openai-agents/bin/python examples/agents/sdk_agent.py"
+    assert play("openai-agents/bin", "Stock", "--command", command).reward == 0
+
+
 MINI = ("mini-swe-agent/bin", "Sorting", "--harness", "examples/agents/mini_swe.py:MiniSwe")
 
 
