@@ -43,14 +43,15 @@ class Command(Harness):
             files = [files]
         self.command, self.env, self.acp = split(command), _checked_env(env or {}), acp
         self.uses_tools, self.uses_skills = uses_tools, uses_skills
-        self._sent = {os.path.normpath(path): own_name(os.fspath(path)) for path in files}
-        self._files = read_files(self._sent)
+        sent = {os.path.normpath(path): own_name(os.fspath(path)) for path in files}
+        self._files = read_files(sent)
+        self._copies = {word: copy for word in self.command if (copy := _copy_of(word, sent))}
 
     async def run(self, context: HarnessContext) -> None:
         command = self.command
         if self._files:
             folder = await put_files(await context.open_runtime(), "files", self._files)
-            command = [self._in_runtime(word, folder) for word in command]
+            command = [f"{folder}/{self._copies[w]}" if w in self._copies else w for w in command]
         await context.run_program(command, env=self.env, acp=self.acp)
 
     def describe(self) -> str:
@@ -60,12 +61,16 @@ class Command(Harness):
             notes.append(f"env and files {hashlib.sha256(content).hexdigest()[:8]}")
         return shlex.join(self.command) + (f" ({', '.join(notes)})" if notes else "")
 
-    def _in_runtime(self, word: str, folder: str) -> str:
-        path = os.path.normpath(word) if word else word
-        for sent, name in self._sent.items():
-            if f"{path}/".startswith(f"{sent}/"):
-                return f"{folder}/{name}{path.removeprefix(sent)}"
-        return word
+
+def _copy_of(word: str, sent: dict[str, str]) -> str | None:
+    """Where the file that an argument names lies among those sent."""
+    if os.path.lexists(word):
+        path = os.path.abspath(word)
+        for given, name in sent.items():
+            source = os.path.abspath(given)
+            if f"{path}/".startswith(f"{source}/"):
+                return name + path.removeprefix(source)
+    return None
 
 
 def split(command: str | Sequence[Word]) -> list[str]:

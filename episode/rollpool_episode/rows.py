@@ -49,14 +49,14 @@ def decode_task(cls: type[Task], row: bytes) -> Task:
 def dump_task(task: Task) -> bytes:
     """The same bytes in every process, since a task is recognised by them."""
     cls = type(task)
-    serializer, options = cls.__pydantic_serializer__, {"by_alias": False, "round_trip": True}
-    row = serializer.to_json(task, **options)  # type: ignore[arg-type]
-    if cls not in _has_sets:
+    serializer = cls.__pydantic_serializer__
+    row = serializer.to_json(task, by_alias=False, round_trip=True)
+    if (has_sets := _has_sets.get(cls)) is None:
         schema = repr(cls.__pydantic_core_schema__)
-        _has_sets[cls] = "'set'" in schema or "'frozenset'" in schema
-    if not _has_sets[cls]:
+        has_sets = _has_sets[cls] = "'set'" in schema or "'frozenset'" in schema
+    if not has_sets:
         return row
-    fields = serializer.to_python(task, **options)  # type: ignore[arg-type]
+    fields = serializer.to_python(task, by_alias=False, round_trip=True)
     return to_json(_with_sets_sorted(from_json(row), fields), inf_nan_mode="constants")
 
 

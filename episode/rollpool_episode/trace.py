@@ -1,7 +1,6 @@
 """A rollout's outcome."""
 
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from pydantic_core import from_json
@@ -21,6 +20,22 @@ from rollpool_protocol.events import Artifact, Failure, Outcome, Status, decode_
 from rollpool_protocol.wire import WireTask
 
 FORMAT = 1
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        """Before Python 3.12 the standard one takes a lock that all traces share."""
+
+        def __init__(self, compute):
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, trace, owner=None):
+            if trace is None:
+                return self
+            value = trace.__dict__[self._compute.__name__] = self._compute(trace)
+            return value
 
 
 class Labels(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """What both kinds of pool do, on the event loop that holds the connection."""
 
+import asyncio
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,7 @@ def remote(address: str, run: str | None, patience: float) -> Remote:
 
 class Desk:
     def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+        self.connection, self.loop = connection, asyncio.get_running_loop()
         self.singles = Singles(connection)
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._places: set[str] = set()

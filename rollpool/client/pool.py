@@ -8,7 +8,7 @@ from typing import Any, Self
 from rollpool.client.connection import PATIENCE_S, Remote
 from rollpool.client.desk import Desk, remote
 from rollpool.client.plan import CONCURRENCY, Plan
-from rollpool.client.singles import Single, Singles
+from rollpool.client.singles import Single
 from rollpool.client.stream import Item
 from rollpool_episode.agent import Agent
 from rollpool_episode.task import Task, Taskset
@@ -52,36 +52,45 @@ class PoolBase:
 class PendingTrace:
     """A submitted rollout. Awaiting it gives its trace; cancelling the wait cancels the rollout."""
 
-    __slots__ = ("_future", "_single", "_singles")
+    __slots__ = ("_loop", "_result", "_single", "_singles", "_waiters")
 
-    def __init__(self, singles: Singles, single: Single) -> None:
-        self._singles, self._single = singles, single
-        self._future: asyncio.Future[Trace | Exception] = asyncio.Future()
-        singles.start(single, self._future.set_result)
+    def __init__(self, desk: Desk, single: Single) -> None:
+        self._singles, self._single, self._loop = desk.singles, single, desk.loop
+        self._result: Trace | Exception | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+        self._singles.start(single, self._settle)
 
     @property
     def id(self) -> str:
         return self._single.task.id
 
     def done(self) -> bool:
-        return self._future.done()
+        return self._result is not None
 
     def cancel(self) -> bool:
         """Its trace then has the status `cancelled`, unless it finishes first."""
-        unfinished = not self._future.done()
+        unfinished = not self.done()
         self._singles.cancel(self._single)
         return unfinished
 
     def __await__(self) -> Generator[Any, None, Trace]:
-        try:
-            result = yield from asyncio.shield(self._future)
-        except asyncio.CancelledError:
-            self.cancel()
-            raise
+        while (result := self._result) is None:
+            self._waiters.append(waiter := self._loop.create_future())
+            try:
+                yield from waiter
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
         self._singles.release(self._single)
         if isinstance(result, Exception):
             raise result
         return result
+
+    def _settle(self, result: Trace | Exception) -> None:
+        self._result = result
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
 
 class AsyncPool(PoolBase):
@@ -123,8 +132,10 @@ class AsyncPool(PoolBase):
         priority: float = 1.0,
     ) -> PendingTrace:
         """Start one rollout now. Until its trace is read, its id may be submitted again."""
-        singles = self._open_desk().singles
-        return PendingTrace(singles, singles.prepare(taskset, task, agent, id, group_id, priority))
+        desk = self._open_desk()
+        return PendingTrace(
+            desk, desk.singles.prepare(taskset, task, agent, id, group_id, priority)
+        )
 
     def cancel(self, *, id: str | None = None, group_id: str | None = None) -> None:
         """Cancel one rollout, one group, or with neither named, the whole run."""

@@ -72,6 +72,12 @@ def test_files_travel_with_a_command(pool, model, tmp_path):
     assert reports(pool, model, command, "sent")
 
 
+def test_the_current_folder_can_travel_too(pool, model, tmp_path, monkeypatch):
+    (tmp_path / "go").write_text("echo '\"here\"' > report\n")
+    monkeypatch.chdir(tmp_path)
+    assert reports(pool, model, rp.Command("sh go", files=["."]), "here")
+
+
 def test_a_failing_exit_is_a_harness_error_with_the_end_of_a_flood(pool, model):
     code = (
         "import os,sys\n"

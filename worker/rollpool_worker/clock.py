@@ -5,6 +5,7 @@ One rollout's blocking code must not use up the time of the others.
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
@@ -18,6 +19,11 @@ _POLITE_CANCELS = 2
 _LAST_CHANCE_S = 1.0
 
 
+def seconds_since(started: float) -> float:
+    """To the microsecond. `round` would go through text, at several times the cost."""
+    return (time.monotonic() - started) * 1e6 // 1 / 1e6
+
+
 class Expired(Exception):
     """Raised from a scope that ran out, or was ended early."""
 
@@ -28,6 +34,7 @@ class Expired(Exception):
 class Clock:
     def __init__(self) -> None:
         self.now = 0.0
+        self.loop = asyncio.get_running_loop()  # Kept, since asking for it is a system call.
         self.scopes: set[Scope] = set()
 
     def advance(self, elapsed: float) -> None:
@@ -78,7 +85,7 @@ class Scope:
         return self.at, NO_CALL
 
     def __enter__(self) -> Self:
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._clock.loop)
         assert task is not None
         self._task = task
         self._outer_cancels = task.cancelling()

@@ -36,7 +36,8 @@ class Budget:
     def stop_reason(self, claim: Claim) -> str | None:
         """The limit that keeps this call from starting now."""
         running, most = self.running, self._agent.max_turns
-        if most and claim.turns and self._turns + sum(held.turns for held in running) >= most:
+        turns = self._turns + sum(held.turns for held in running) if running else self._turns
+        if most and claim.turns and turns >= most:
             return "max_turns"
         if self.has_tokens:
             to_read, to_write = self._tokens_left(

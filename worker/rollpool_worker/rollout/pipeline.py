@@ -7,6 +7,7 @@ from typing import Any
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.history import Message
 from rollpool_protocol.events import Call
+from rollpool_worker.clock import seconds_since
 from rollpool_worker.dialects.form import estimate_tokens
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.rollout.budget import Claim
@@ -70,7 +71,7 @@ async def call_model(
         reply.finish_reason,
         reply.prompt_tokens,
         reply.completion_tokens,
-        round(time.monotonic() - started, 6),
+        seconds_since(started),
         reply.tries,
         tuple(dict.fromkeys(notes + reply.notes)) if notes else reply.notes,
         helper,

@@ -14,7 +14,7 @@ from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import ErrorKind, Failure, Interrupted, Outcome
 from rollpool_protocol.text import shorten
-from rollpool_worker.clock import Expired, Scope
+from rollpool_worker.clock import Expired, Scope, seconds_since
 from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.harnesses.choice import run_harness
@@ -112,7 +112,10 @@ class Rollout:
             play.stop_reason = halt.reason
         play.end(Halt(play.stop_reason))
         play.recorder.require_nothing_owed()
-        await self._stage(play, "finalize", "task", _finalize)
+        if play.tenancy is None and self._job.plan.finalize is None:
+            play.timing["finalize"] = 0.0
+        else:
+            await self._stage(play, "finalize", "task", _finalize)
         return await self._stage(play, "scoring", "scoring", score)
 
     async def _stage(
@@ -139,7 +142,7 @@ class Rollout:
             text = str(error) if isinstance(error, UsageError) else user_traceback(error)
             raise Fault(kind, text) from None
         finally:
-            play.timing[stage] = round(time.monotonic() - started, 6)
+            play.timing[stage] = seconds_since(started)
             if play.tenancy is not None and play.tenancy.fault and self._revoked is None:
                 raise play.tenancy.fault  # Whatever the code that met it has made of it.
 
