@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from rollpool_episode.folders import skill_folders
 from rollpool_episode.harness import Harness
+from rollpool_episode.jsontext import nested_beyond
 from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_episode.settings import Count, Limits, Seconds, Timed
 from rollpool_protocol.errors import UsageError
@@ -97,6 +98,8 @@ class Agent(BaseModel):
     def _check_sampling(cls, value: dict[str, Any]) -> dict[str, Any]:
         if refused := sorted(value.keys() & _NOT_SAMPLING.keys()):
             raise ValueError(f"{refused[0]!r} cannot be set here: {_NOT_SAMPLING[refused[0]]}")
+        if nested_beyond(value, (limits := Limits()).nesting):
+            raise ValueError(f"it is nested too deeply, beyond {limits.nesting} levels")
         try:
             plain = json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
         except (TypeError, ValueError, RecursionError) as error:

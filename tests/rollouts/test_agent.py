@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -22,6 +23,7 @@ URL = "http://127.0.0.1:1/v1"
         ({"sampling": {"n": 2}}, "more rollouts"),
         ({"sampling": {"extra_body": {"stream": True}}}, "recorded whole"),
         ({"sampling": {"temperature": math.nan}}, "plain JSON"),
+        ({"sampling": {"x": json.loads("[" * 150 + "]" * 150)}}, "beyond 100 levels"),
         ({"timeouts": {"grading": 1}}, "'scoring'"),
         ({"timeouts": {"setup": 0}}, "greater than 0"),
         ({"limits": {"bytes": 1}}, "task_bytes"),
