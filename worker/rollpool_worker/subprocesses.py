@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from rollpool_worker.clock import Scope
+from rollpool_worker.node.reaping import kill_tree
 from rollpool_worker.usercode import UserCode
 
 _TAG = "ROLLPOOL_PROCESS_TAG"
@@ -132,12 +133,7 @@ def _kill(doomed: list[_Child]) -> None:
         if not found:
             return
         for root in found:
-            family = [root]
-            with contextlib.suppress(psutil.Error):
-                family += root.children(recursive=True)
-            for process in family:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            kill_tree(root)
         time.sleep(_DYING_S)
 
 

@@ -53,8 +53,7 @@ def kill_leftovers(pid: int, spare: Container[int]) -> None:
         if not left:
             return
         for child in left:
-            with contextlib.suppress(psutil.Error):
-                _kill([child, *child.children(recursive=True)])
+            kill_tree(child)
         psutil.wait_procs(left, timeout=0.05)
 
 
@@ -74,13 +73,15 @@ def kill_descendants(spare: Container[int] = ()) -> None:
         if not children:
             return
         for child in children:
-            with contextlib.suppress(psutil.Error):
-                _kill([child, *child.children(recursive=True)])
+            kill_tree(child)
         psutil.wait_procs(children, timeout=0.5)
 
 
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
+def kill_tree(root: psutil.Process) -> None:
+    family = [root]
+    with contextlib.suppress(psutil.Error):
+        family += root.children(recursive=True)
+    for process in family:
         with contextlib.suppress(psutil.Error):
             process.kill()
 
