@@ -5,6 +5,7 @@ code each thread was running.
 """
 
 import mmap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,10 +19,10 @@ THREADS = 1024
 LOOP = 0  # The event loop's slot. The others belong to threads.
 
 # Places in `vitals`.
-BEAT, GIL_BEAT, CLOCK, LAG, IN_FLIGHT, CAPACITY, LEAVING, SELF_KILLED = range(8)
+BEAT, GIL_BEAT, CLOCK, LAG, IN_FLIGHT, CAPACITY, LEAVING, SELF_KILLED, NODE_CLOSING = range(9)
 # Which limit a marked tool call would meet first.
 NO_CALL, CALL_LIMIT, TIME_BUDGET = range(3)
-_VITALS_BYTES = 64
+_VITALS_BYTES = 128
 _COLUMN_BYTES = 8 * (THREADS + 1)
 
 
@@ -68,3 +69,9 @@ class Board:
         if (limit := self._limits[slot]) == NO_CALL:
             return None
         return Overrun(self._calls[slot], self._positions[slot], limit == TIME_BUDGET)
+
+
+def announce_closing(boards: Iterable[Board]) -> None:
+    """Call before any worker is signalled, so that none starts what another has handed back."""
+    for board in boards:
+        board.vitals[NODE_CLOSING] = 1

@@ -92,6 +92,9 @@ class Worker:
 
     def start(self, attempt: Attempt, assign: wire.Assign) -> None:
         job = self._jobs.open.get(assign.task.job)
+        if self._board.vitals[boards.NODE_CLOSING]:
+            job = None
+            self._drain(0)
         if job is None or self._drained.is_set():
             self._core.record(attempt, Interrupted("its worker was leaving"))
             self._core.end(attempt, wire.Phase.RETURNED)
