@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from rollpool_protocol import log, wire
 from rollpool_protocol.errors import PoolError
 from rollpool_protocol.sockets import DialSocket, new_peer_id
-from rollpool_worker.board import BEAT_S
+from rollpool_worker.board import BEAT_S, announce_closing
 from rollpool_worker.node import reaping, resources
 from rollpool_worker.node.forker import Forker
 from rollpool_worker.node.scaling import Scaler
@@ -90,6 +90,8 @@ class Supervisor:
         """With `drain`, rollouts get the grace period to finish before they are handed back."""
         grace_s = self._settings.grace_s if drain else 0
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s + teardown_s)
+        if not grace_s:
+            announce_closing(watch.board for watch in self._workers.values())
         for watch in self._workers.values():
             watch.dismiss(signal.SIGTERM if drain else HAND_BACK_SIGNAL)
         self._adjust()

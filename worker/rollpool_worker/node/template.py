@@ -20,6 +20,7 @@ from rollpool_episode import rows
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task
 from rollpool_protocol.heap import keep_heap_trimmable
+from rollpool_worker.board import Board, announce_closing
 from rollpool_worker.node import reaping
 from rollpool_worker.node.child import be_worker
 from rollpool_worker.node.settings import (
@@ -39,7 +40,7 @@ class _Template:
         self._control = socket.socket(fileno=os.dup(0))
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        self._workers: dict[int, str] = {}
+        self._workers: dict[int, WorkerSpec] = {}
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
@@ -60,6 +61,8 @@ class _Template:
                     self._fork(msgspec.json.decode(line, type=WorkerSpec))
 
     def clean_up(self) -> None:
+        with contextlib.suppress(OSError):
+            announce_closing(Board(spec.board_path) for spec in self._workers.values())
         for pid in self._workers:
             os.kill(pid, HAND_BACK_SIGNAL)
         deadline = time.monotonic() + _LAST_TEARDOWN_S
@@ -71,7 +74,7 @@ class _Template:
 
     def _fork(self, spec: WorkerSpec) -> None:
         if pid := os.fork():
-            self._workers[pid] = spec.id
+            self._workers[pid] = spec
             self._tell(Forked(spec.id, pid))
             return
         signal.set_wakeup_fd(-1)
@@ -85,7 +88,7 @@ class _Template:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child
                 if worker := self._workers.pop(pid, None):
-                    self._tell(Exited(worker, os.waitstatus_to_exitcode(status)))
+                    self._tell(Exited(worker.id, os.waitstatus_to_exitcode(status)))
                     reaping.kill_leftovers(pid, spare=self._workers)
 
     def _tell(self, news: Forked | Exited) -> None:
