@@ -10,6 +10,7 @@ import pytest
 from misdeeds import Anything, Crowd
 
 import rollpool as rp
+from rollpool_worker.board import Board, announce_closing
 from support.processes import is_running, wait_until
 from support.quiz import play
 
@@ -96,3 +97,11 @@ def test_many_workers_start_together_each_on_a_port_it_holds(cluster):
         sockets = psutil.Process(worker["pid"]).net_connections("tcp")
         assert [s.laddr.port for s in sockets if s.status == "LISTEN"] == [worker["port"]]
     assert cluster.status()["workers_lost"] == 0
+
+
+def test_a_worker_whose_node_is_closing_starts_no_rollout(model, tmp_path):
+    with rp.Pool(workers=1) as pool:
+        first = start_processes(pool, model, tmp_path)[0]
+        (page,) = (m.path for m in psutil.Process(first).memory_maps() if m.path.endswith(".board"))
+        announce_closing([Board(Path(page))])
+        assert start_processes(pool, model, tmp_path)[0] != first
