@@ -102,6 +102,6 @@ def test_many_workers_start_together_each_on_a_port_it_holds(cluster):
 def test_a_worker_whose_node_is_closing_starts_no_rollout(model, tmp_path):
     with rp.Pool(workers=1) as pool:
         first = start_processes(pool, model, tmp_path)[0]
-        (page,) = (m.path for m in psutil.Process(first).memory_maps() if m.path.endswith(".board"))
+        (page,) = (m.path for m in first.memory_maps() if m.path.endswith(".board"))
         announce_closing([Board(Path(page))])
         assert start_processes(pool, model, tmp_path)[0] != first
