@@ -3,19 +3,19 @@
 It holds only what is live, since a rollout's rows go when its trace is released.
 """
 
-import fcntl
 import os
 import sqlite3
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from rollpool_broker.effects import Erase, Write
 from rollpool_broker.records import JobRecord, Record, RunRecord
+from rollpool_broker.statefolder import MOUNTS, StateFolder
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
@@ -36,28 +36,32 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mounts: Path = MOUNTS) -> None:
         self.folder = folder
         self._pending: list[Write | Erase] = []
-        self._lock = _lock(folder)
+        self._state = StateFolder(folder, mounts)
         try:
             with self._reading():
                 self._db = self._open()
         except BaseException:
-            os.close(self._lock)
+            self._state.close()
             raise
 
     def _open(self) -> sqlite3.Connection:
         path = self.folder / "journal.sqlite"
+        # The log last: it holds whatever a checkpoint was moving while the database was copied.
+        self._state.take_over([path.name, f"{path.name}-wal"])
         path.touch(0o600)
         db = sqlite3.connect(path, isolation_level=None)
+        # Before the first read, so that the log's index is kept in this process and not in a mapped
+        # file, which a shared file system cannot provide.
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = db.execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT:
             raise UsageError(
                 f"the journal in {self.folder} has format {version}, and this release reads up "
                 f"to {FORMAT}. Upgrade rollpool, or give another --state folder."
             )
-        db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
@@ -68,7 +72,7 @@ class Journal:
             raise sqlite3.DatabaseError(verdict)
         # SQLite drops the tail of a damaged write-ahead log without a word. The count shows it.
         self._commits: int = db.execute("SELECT count FROM commits").fetchone()[0]
-        (known,) = _COMMITS.unpack(os.pread(self._lock, _COMMITS.size, 0).ljust(8, b"\0"))
+        (known,) = _COMMITS.unpack(os.pread(self._state.lock, _COMMITS.size, 0).ljust(8, b"\0"))
         if self._commits < known:
             raise sqlite3.DatabaseError(f"its last {known - self._commits} commits are missing")
         return db
@@ -104,8 +108,9 @@ class Journal:
             db.executemany("REPLACE INTO records VALUES (?, ?, ?, ?)", map(_row, latest.items()))
             db.execute("UPDATE commits SET count = count + 1")
             db.execute("COMMIT")
+            self._state.check_held()
             self._commits += 1
-            os.pwrite(self._lock, _COMMITS.pack(self._commits), 0)
+            os.pwrite(self._state.lock, _COMMITS.pack(self._commits), 0)
         except (sqlite3.Error, OSError) as error:
             raise self._unwritable(error) from None
 
@@ -114,14 +119,17 @@ class Journal:
         try:
             if self._db.execute("PRAGMA freelist_count").fetchone()[0] > 4096:
                 self._db.executescript("PRAGMA incremental_vacuum(2048)")
-        except sqlite3.Error as error:
+            self._state.check_held()
+        except (sqlite3.Error, OSError) as error:
             raise self._unwritable(error) from None
 
     def close(self) -> None:
         self._db.close()
-        os.close(self._lock)
+        self._state.close()
 
     def _unwritable(self, error: Exception) -> PoolError:
+        with suppress(OSError):
+            self._state.check_held()  # The likelier cause, where it is so.
         return PoolError(
             f"cannot write the journal in {self.folder}: {error}. All that was acknowledged is "
             "safe. Free some disk space, and start the broker again with the same --state."
@@ -133,6 +141,8 @@ class Journal:
             yield
         except (sqlite3.Error, OSError, msgspec.DecodeError, TypeError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise self._state.in_use() from None
             unwritable = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY)
             if isinstance(error, OSError) or code in unwritable:
                 raise self._unwritable(error) from None
@@ -151,19 +161,3 @@ def _row(item: tuple[int, Record]) -> tuple[int, int, int, bytes]:
     key, record = item
     body = _encode(record)
     return key, _RANKS.get(type(record), _ROLLOUT_RANK), _checksum(key, body), body
-
-
-def _lock(folder: Path) -> int:
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise UsageError(f"cannot keep state in {folder}: {error.strerror}.") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise UsageError(
-            f"another broker is using {folder}. Stop it, or give this one its own --state folder."
-        ) from None
-    return lock
