@@ -1,0 +1,25 @@
+"""The one figure that Ray, Slurm or Kubernetes scales nodes by."""
+
+import math
+from collections.abc import Sequence
+
+from rollpool_protocol.status import WorkerStatus
+
+# A pool of the wanted size has this share of its slots, and of each worker's core, in use.
+_SLOTS_USED, _CPU_USED = 0.8, 0.6
+
+
+def workers_wanted(workers: Sequence[WorkerStatus], queued: int) -> int:
+    """How many workers the present work calls for, by slots or by CPU, whichever needs more.
+
+    Rollouts that wait on a slow model server use no CPU, so they ask for no more than their slots.
+    """
+    regular = [worker for worker in workers if not worker.quarantine]
+    rollouts = queued + sum(worker.in_flight for worker in regular)
+    if capacities := [worker.capacity for worker in regular if worker.capacity]:
+        for_slots = rollouts / (_SLOTS_USED * sum(capacities) / len(capacities))
+    else:  # There is no worker, or each is leaving or short of memory.
+        for_slots = len(regular) + bool(queued)
+    for_cpu = sum(min(worker.cpu, 1.0) for worker in regular if worker.in_flight) / _CPU_USED
+    wanted = min(rollouts, math.ceil(max(for_slots, for_cpu)))
+    return max(wanted, any(worker.in_flight for worker in workers))

@@ -1,0 +1,1 @@
+"""What `--http` serves. Nothing imports this package unless that flag is given."""

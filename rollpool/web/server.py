@@ -1,0 +1,99 @@
+"""An HTTP server beside an event loop that it watches.
+
+It has a thread and a loop of its own. So no request can stop a broker, and a broker that is stuck
+is reported as stuck. Handlers reach the watched loop's state only through `ask`.
+"""
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from typing import Self, TypeVar
+
+import uvloop
+from aiohttp import web
+
+from rollpool.web import access
+from rollpool_protocol import log
+
+Answer = TypeVar("Answer")
+_HEALTH = "/healthz"
+
+
+class WebServer:
+    def __init__(self, address: str, patience_s: float = 5.0) -> None:
+        """Takes the port at once, so that a bad address fails before anything else has begun."""
+        self._token, self._patience_s = access.read_token(), patience_s
+        self._listener = access.listen(address)
+        host, port = self._listener.getsockname()[:2]
+        self._on_loopback = access.is_loopback(host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set_result(None)
+        if self._thread is not None:
+            self._thread.join()
+        self._listener.close()
+
+    def start(self, routes: Iterable[web.RouteDef] = ()) -> None:
+        """Serve `routes` and the health check. Call it on the loop that is to be watched."""
+        self._watched = asyncio.get_running_loop()
+        guard = access.guard(self._token, self._on_loopback, _HEALTH.__eq__)
+        app = web.Application(middlewares=[guard])
+        app.add_routes([web.get(_HEALTH, self._health), *(routes := list(routes))])
+        if routes and not (self._on_loopback or self._token):
+            log.warning(f"{self.url} serves only {_HEALTH}: {access.TOKEN_VARIABLE} is not set")
+        self._thread = threading.Thread(target=uvloop.run, args=[self._serve(app)], name="http")
+        self._thread.start()
+
+    async def ask(self, question: Callable[[], Answer]) -> Answer:
+        """Run `question` on the watched loop. Its answer must share nothing that changes."""
+        answer: concurrent.futures.Future[Answer] = concurrent.futures.Future()
+
+        def reply() -> None:
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(question())
+                except Exception as error:
+                    answer.set_exception(error)
+
+        try:
+            self._watched.call_soon_threadsafe(reply)
+        except RuntimeError:
+            raise web.HTTPServiceUnavailable(text="stopping\n") from None
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(answer), self._patience_s)
+        except TimeoutError:
+            text = f"the event loop has not answered in {self._patience_s:g} s\n"
+            raise web.HTTPServiceUnavailable(text=text) from None
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text=await self.ask(lambda: "ok\n"))
+
+    async def _serve(self, app: web.Application) -> None:
+        logger = logging.Logger(__name__, logging.ERROR)
+        logger.addHandler(_HandlerErrors())
+        runner = web.AppRunner(
+            app, access_log=None, logger=logger, handler_cancellation=True, shutdown_timeout=0.1
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self._listener.dup()).start()
+            await asyncio.wrap_future(self._closed)
+        finally:
+            await runner.cleanup()
+
+
+class _HandlerErrors(logging.Handler):
+    """Logs our own failures. A malformed request is left out: its text may hold the token."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is not None and not type(error).__module__.startswith("aiohttp"):
+            log.error(f"an HTTP request failed: {error!r}")
