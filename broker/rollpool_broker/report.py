@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from rollpool_broker.demand import workers_wanted
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Run, Stage
 from rollpool_protocol.status import PoolStatus, RunStatus, WorkerStatus
@@ -30,15 +31,17 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
                     loop_lag_s=vitals.loop_lag_s,
                 )
             )
+    queued = sum(run.queued for run in runs)
     return PoolStatus(
         pid=pid,
-        queued=sum(run.queued for run in runs),
+        queued=queued,
         in_flight=sum(len(worker.leases) for worker in ledger.workers.values()),
         finished=ledger.finished,
         workers_lost=ledger.workers_lost,
         nodes=len(ledger.nodes),
         workers=workers,
         runs=runs,
+        demand=workers_wanted(workers, queued),
     )
 
 

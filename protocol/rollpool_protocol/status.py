@@ -34,3 +34,4 @@ class PoolStatus(msgspec.Struct, frozen=True):
     nodes: int
     workers: list[WorkerStatus]
     runs: list[RunStatus]
+    demand: int = 0  # Workers that the present work calls for.
