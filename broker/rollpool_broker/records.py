@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollpool_protocol.wire import WireJob, WireTask
+from rollpool_protocol.wire import Policy, WireJob, WireTask
 
 # The parts of one owner, in the order they are read back.
 HEAD, STANDING, FIRST_CHUNK = 0, 1, 2
@@ -19,6 +19,7 @@ class RunRecord(_Record, tag=0):
     client: str
     bookmarks: dict[str, bytes]
     departed: bool  # Its client has left, or was given up.
+    policy: Policy | None = None
 
 
 class JobRecord(_Record, tag=1):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rollpool_broker.meter import Meter
 from rollpool_protocol import wire
+from rollpool_protocol.status import ServerStatus
 
 
 class Stage(enum.Enum):
@@ -36,6 +37,7 @@ class Run:
     jobs: dict[int, Job] = field(default_factory=dict)
     bookmarks: dict[str, bytes] = field(default_factory=dict)
     unattended_since: float | None = None
+    policy: wire.Policy | None = None  # As the workers are told it.
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +87,7 @@ class Lease:
     job: Job
     worker: Worker
     outcome: bytes | None = None  # Known already, and held back until the teardown has ended.
+    server: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -106,6 +109,7 @@ class Worker:
     vitals: wire.Vitals | None = None
     exit: wire.WorkerExited | None = None
     entry: int = 0  # Which of its entries in the roster is the current one.
+    servers: list[ServerStatus] = field(default_factory=list)
 
     @property
     def quarantine(self) -> bool:

@@ -15,6 +15,7 @@ from rollpool_episode.jsontext import nested_beyond
 from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_episode.settings import Count, Limits, Seconds, Timed
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.status import server_name
 from rollpool_protocol.text import encodable
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -64,6 +65,8 @@ class Agent(BaseModel):
     timeouts: dict[Timed, Seconds] = {}
     retries: dict[Retryable, Annotated[int, Field(ge=0)]] = {}
     limits: dict[str, int] = {}
+    policy_version: Annotated[int, Field(ge=0, strict=True)] | None = None
+    adaptive_concurrency: bool = False
 
     @field_validator("base_url")
     @classmethod
@@ -159,6 +162,13 @@ def public_fields(agent: Agent) -> dict[str, Any]:
     urls = agent.base_url
     fields["base_url"] = _no_query(urls) if isinstance(urls, str) else list(map(_no_query, urls))
     return fields | {"harness": _name(agent.harness), "runtime": _name(agent.runtime)}
+
+
+def route_of(model: str, base_url: str | list[str]) -> tuple[str, list[str]]:
+    """A name for a model on these servers, and the servers' own names. Neither holds a secret."""
+    urls = [base_url] if isinstance(base_url, str) else base_url
+    names = [server_name(url) for url in urls]
+    return " ".join([model, *names]), names
 
 
 def _no_query(url: str) -> str:

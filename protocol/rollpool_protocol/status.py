@@ -23,6 +23,17 @@ class RunStatus(msgspec.Struct, frozen=True):
     in_flight: int
     parked: int
     unread: int
+    version: int | None = 0  # None while it is not known.
+    updating: bool = False
+
+
+class ServerStatus(msgspec.Struct, frozen=True):
+    url: str
+    healthy: bool
+    in_flight: int  # Model calls.
+    waiting: int  # For a place under the limit.
+    limit: int | None  # On calls in flight, where concurrency adapts.
+    latency_s: float  # Of recent calls.
 
 
 class PoolStatus(msgspec.Struct, frozen=True):
@@ -35,3 +46,9 @@ class PoolStatus(msgspec.Struct, frozen=True):
     workers: list[WorkerStatus]
     runs: list[RunStatus]
     demand: int = 0  # Workers that the present work calls for.
+    servers: list[ServerStatus] = []
+
+
+def server_name(url: str) -> str:
+    """A base URL without its query, which may hold a key."""
+    return url.partition("?")[0]

@@ -9,7 +9,7 @@ import enum
 import msgspec
 
 from rollpool_protocol.events import Overrun
-from rollpool_protocol.status import PoolStatus
+from rollpool_protocol.status import PoolStatus, ServerStatus
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -37,6 +37,9 @@ class WireJob(_Message, tag=1):
     crash_attempts: int = 3
     allowance: Allowance | None = None
     identity: bytes = b""  # Jobs that agree on this may continue each other's rollouts.
+    run: str = ""  # Filled in by the broker.
+    route: str = ""  # Names the agent's model and servers.
+    servers: list[str] = []
 
 
 class WireTask(_Message, tag=2):
@@ -60,6 +63,46 @@ class WireTrace(_Message, tag=3):
     log: list[bytes]
 
 
+# The trained policy and its servers.
+
+
+class Weights(enum.IntEnum):
+    SETTLED = 0
+    DRAINING = 1  # About to change. New calls wait, and running ones finish first.
+    CHANGING = 2  # New calls wait, and running ones are not waited for.
+    UNKNOWN = 3  # An update failed, or lost its trainer.
+
+
+class Policy(_Message, tag=80, frozen=True):
+    """All that a run's client has said of its models. The broker passes it on to every worker."""
+
+    run: str
+    serial: int = 0  # The sender's own, for the answer to name. 0: nothing was said.
+    version: int = 0  # The last that was known to be served.
+    weights: Weights = Weights.SETTLED
+    trained: tuple[str, ...] = ()  # Agents' models that this is about. Empty: all of them.
+    model: str | None = None  # The name that the version is served under.
+    salt: str | None = None
+    routes: dict[str, list[str]] = {}  # New base URLs, by route.
+
+    @property
+    def held(self) -> bool:
+        return self.weights in (Weights.DRAINING, Weights.CHANGING)
+
+
+class InForce(_Message, tag=81):
+    """A policy is obeyed: by this worker, or from the broker, by all that matter."""
+
+    run: str
+    serial: int
+
+
+class ServerReport(_Message, tag=82):
+    """The model servers as one worker finds them."""
+
+    servers: list[ServerStatus]
+
+
 # Client and broker.
 
 
@@ -75,6 +118,7 @@ class ClientWelcome(_Message, tag=11):
     token: int  # Changes when the broker has forgotten the run.
     bookmarks: dict[str, bytes]
     inherited: list[str]  # Rollouts that wait in a named run for a client to ask for them.
+    policy: Policy | None = None
 
 
 class Cancel(_Message, tag=12):
@@ -150,6 +194,7 @@ class WorkerHello(_Message, tag=30):
 
 class WorkerWelcome(_Message, tag=31):
     events_held: dict[int, int]  # By lease. A lease that is missing here was superseded.
+    policies: list[Policy] = []
 
 
 class Grant(_Message, tag=32):
@@ -173,6 +218,7 @@ class Assign(_Message, tag=35):
     task: WireTask
     history: list[bytes]
     events: int  # In the history.
+    server: str = ""  # Where its model calls should go, if there is a choice.
 
 
 class Phase(enum.IntEnum):
@@ -306,4 +352,7 @@ Message = (
     | GivenUp
     | StatusRequest
     | StatusReply
+    | Policy
+    | InForce
+    | ServerReport
 )
