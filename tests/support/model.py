@@ -76,13 +76,46 @@ def completion(message, finish="stop", prompt_tokens=10, completion_tokens=5):
     }
 
 
+END = 256  # The scripted tokenizer has a token for each byte, and this one to end a message.
+
+
+def reply_ids(message):
+    made = [call["function"] for call in message.get("tool_calls") or ()]
+    text = message.get("content") or ""
+    text = text if isinstance(text, str) else json.dumps(text)
+    text += "".join(f"{call.get('name')}({call.get('arguments')})" for call in made)
+    return [*text.encode(errors="replace"), END]
+
+
+def prompt_ids(messages):
+    ids = [n for m in messages for n in (*f"{m['role']}:".encode(), *reply_ids(m))]
+    return [*ids, *b"assistant:"]
+
+
+def logprob(token_id):
+    return -(1 + token_id % 16) / 16
+
+
+def with_tokens(reply, prompt, ids, logprobs=None, **fields):
+    """The reply with token data where vLLM puts it. `fields` go into the choice."""
+    reply = completion(reply) if isinstance(reply, str) else reply
+    logprobs = map(logprob, ids) if logprobs is None else logprobs
+    content = [{"token": "", "logprob": value} for value in logprobs]
+    choice = reply["choices"][0] | {"token_ids": ids, "logprobs": {"content": content}} | fields
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
+    return reply | {"choices": [choice], "prompt_token_ids": prompt, "usage": usage}
+
+
 def refusal(status, message, headers=None, **fields):
     body = {"error": {"message": message, **fields}}
     return web.json_response(body, status=status, headers=headers)
 
 
 class ScriptedModel:
-    """`script(request)`, plain or async, returns text, a completion, or an aiohttp response."""
+    """`script(request)`, plain or async, returns text, a completion, or an aiohttp response.
+
+    Asked for token ids, it adds them to a reply that has no `prompt_token_ids` of its own.
+    """
 
     def __init__(self, keep_alive_s=75, ssl=None):
         self.script = lambda request: "42"
@@ -142,4 +175,9 @@ class ScriptedModel:
             raise
         if isinstance(reply, web.StreamResponse):
             return reply
-        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+        reply = completion(reply) if isinstance(reply, str) else reply
+        wanted = request.body.get("return_token_ids") and "messages" in request.body
+        if wanted and "prompt_token_ids" not in reply:
+            ids = reply_ids(reply["choices"][0]["message"])
+            reply = with_tokens(reply, prompt_ids(request.messages), ids)
+        return web.json_response(reply)

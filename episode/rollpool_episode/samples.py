@@ -1,0 +1,150 @@
+"""What a trainer takes: token sequences, and arrays of them."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rollpool_episode import tokenlog
+from rollpool_episode.tokenlog import ID_BYTES, UNKNOWN
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Sampled
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from rollpool_episode.trace import Trace
+
+    Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(slots=True, kw_only=True)
+class Sample:
+    """One sequence, prompt included. The first four lists are equally long.
+
+    Where `loss_mask` is 0 the policy did not sample the token: its logprob is 0 and its version -1.
+    """
+
+    token_ids: list[int] = field(repr=False)
+    loss_mask: list[int] = field(repr=False)
+    logprobs: list[float] = field(repr=False)
+    versions: list[int] = field(repr=False)
+    reward: float
+    advantage: float | None = None  # Set by `pool.batches`.
+    rollout_id: str
+    group_id: str
+    taskset: str
+    seat: str
+    stop_reason: str
+    # One row for each token but the last.
+    routed_experts: "NDArray[Any] | None" = field(default=None, repr=False, compare=False)
+
+
+class Samples(list[Sample]):
+    """A list of samples that converts to NumPy arrays. `docs/tokens.md` lists their names."""
+
+    def padded(self, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
+        """A row for each sample, padded on the right to a multiple of `multiple_of` tokens."""
+        from rollpool_episode import arrays
+
+        return arrays.padded(self, pad_id, multiple_of)
+
+    def packed(self, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
+        """All samples end to end, with `cu_seqlens` marking where each begins."""
+        from rollpool_episode import arrays
+
+        return arrays.packed(self, pad_id, multiple_of)
+
+
+@dataclass(slots=True)
+class _Segment:
+    """Calls of which each one's prompt begins with the prompt and reply of the one before."""
+
+    seat: str
+    ids: bytes
+    calls: list[Sampled]
+
+    def fields(self, lookup: tokenlog.Lookup) -> dict[str, Any]:
+        size = len(self.ids) // ID_BYTES
+        mask, logprobs, versions = [0] * size, [0.0] * size, [UNKNOWN] * size
+        for call in self.calls:
+            end = tokenlog.length(call)
+            start = end - len(call.ids) // ID_BYTES
+            mask[start:end] = [1] * (end - start)
+            logprobs[start:end] = tokenlog.unpack("d", call.logprobs)
+            for version, count in call.versions:
+                versions[start : start + count] = [version] * count
+                start += count
+        return {
+            "token_ids": tokenlog.unpack("i", self.ids),
+            "loss_mask": mask,
+            "logprobs": logprobs,
+            "versions": versions,
+            "routed_experts": self._experts(lookup),
+        }
+
+    def _experts(self, lookup: tokenlog.Lookup) -> "NDArray[Any] | None":
+        last = self.calls[-1]
+        if last.experts is None:
+            return None
+        from rollpool_episode import arrays
+
+        return arrays.experts(tokenlog.expert_rows(last, lookup) or b"", last.experts.shape)
+
+
+def samples_of(trace: "Trace") -> Samples:
+    if (unfit := why_unfit(trace)) == "no_tokens" and not any(trace._sampled):
+        raise UsageError(
+            "this trace holds no tokens. Run it with rp.Agent(tokens=True), or with --tokens."
+        )
+    if unfit or trace.reward is None:
+        return Samples()
+    return Samples(
+        Sample(
+            **segment.fields(trace._sampled.__getitem__),
+            reward=trace.reward,
+            rollout_id=trace.id,
+            group_id=trace.group_id,
+            taskset=trace.taskset,
+            seat=segment.seat,
+            stop_reason=trace.stop_reason,
+        )
+        for segment in _segments(trace)
+    )
+
+
+def version_range(trace: "Trace") -> tuple[int, int] | None:
+    spans = [span for _, call in _trained(trace) if call for span in call.versions]
+    known = [version for version, count in spans if count and version != UNKNOWN]
+    return (min(known), max(known)) if known else None
+
+
+def why_unfit(trace: "Trace") -> str | None:
+    """One bad call spoils the episode: the reward belongs to all of its turns together."""
+    if trace.status != "ok":
+        return trace.status
+    calls = [call for _, call in _trained(trace)]
+    for call in calls:
+        if call is None or call.flaw:
+            return call.flaw if call else "no_tokens"
+    return None if any(call and call.ids for call in calls) else "nothing_sampled"
+
+
+def _trained(trace: "Trace") -> list[tuple[str, Sampled | None]]:
+    pairs = zip(trace.calls, trace._sampled, strict=True)
+    return [("agent", sampled) for call, sampled in pairs if call.trainable]
+
+
+def _segments(trace: "Trace") -> list[_Segment]:
+    """Each call is in exactly one segment, so each sampled token is trained on once."""
+    found: list[_Segment] = []
+    for seat, call in _trained(trace):
+        if call is None or not call.ids:
+            continue
+        whole = tokenlog.sequence(call, trace._sampled.__getitem__)
+        prompt = whole[: -len(call.ids)]
+        extended = [s for s in found if s.seat == seat and prompt.startswith(s.ids)]
+        if segment := max(extended, key=lambda segment: len(segment.ids), default=None):
+            segment.ids = whole
+            segment.calls.append(call)
+        else:
+            found.append(_Segment(seat, whole, [call]))
+    return found

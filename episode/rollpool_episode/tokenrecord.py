@@ -1,0 +1,85 @@
+"""One call's tokens as a trace shows them. These field names are public."""
+
+import math
+from typing import Annotated
+
+import msgspec
+
+from rollpool_episode import tokenlog
+from rollpool_episode.tokenlog import UNKNOWN
+from rollpool_protocol.events import NO_CALL, Experts, Flaw, LogprobKind, Sampled
+
+_Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 63)]
+
+
+class TokenRecord(msgspec.Struct, frozen=True):
+    extends: _Natural | None  # A place in `calls`.
+    shared: _Natural  # The prompt starts with this many of that call's prompt and sampled ids,
+    added_ids: list[_Natural]  # and goes on with these.
+    sampled_ids: list[_Natural]
+    logprobs: list[float | None]  # None where the server gave no usable number.
+    logprobs_taken: LogprobKind | None
+    versions: list[tuple[_Version | None, _Natural]]  # Each with how many tokens it sampled.
+    flaw: Flaw | None
+    routed_experts: Experts | None = None
+
+
+def shown(sampled: Sampled) -> TokenRecord:
+    logprobs = tokenlog.unpack("d", sampled.logprobs)
+    return TokenRecord(
+        None if sampled.base == NO_CALL else sampled.base,
+        sampled.shared,
+        tokenlog.unpack("i", sampled.added),
+        tokenlog.unpack("i", sampled.ids),
+        [x if math.isfinite(x) else None for x in logprobs] if sampled.flaw else logprobs,
+        sampled.logprobs_taken,
+        [(None if version == UNKNOWN else version, count) for version, count in sampled.versions],
+        sampled.flaw,
+        sampled.experts,
+    )
+
+
+def packed(records: list[TokenRecord | None]) -> list[Sampled | None]:
+    """Raises ValueError for records that do not fit together."""
+    found: list[Sampled | None] = []
+    for place, record in enumerate(records):
+        if record is not None and (problem := _problem(record, found)):
+            raise ValueError(f"in tokens[{place}], {problem}")
+        found.append(record and _packed(record))
+    return found
+
+
+def _packed(record: TokenRecord) -> Sampled:
+    return Sampled(
+        NO_CALL if record.extends is None else record.extends,
+        record.shared,
+        tokenlog.pack("i", record.added_ids),
+        tokenlog.pack("i", record.sampled_ids),
+        tokenlog.pack("d", [math.nan if x is None else x for x in record.logprobs]),
+        record.logprobs_taken,
+        [(UNKNOWN if version is None else version, count) for version, count in record.versions],
+        record.flaw,
+        record.routed_experts,
+    )
+
+
+def _problem(record: TokenRecord, earlier: list[Sampled | None]) -> str | None:
+    base, count = None, len(record.sampled_ids)
+    if record.extends is not None:
+        base = earlier[record.extends] if record.extends < len(earlier) else None
+        if base is None:
+            return "`extends` names no earlier call with tokens"
+    if record.shared > (tokenlog.length(base) if base else 0):
+        return "`shared` is more than the earlier call has"
+    if record.flaw is not None:
+        return None
+    if len(record.logprobs) != count or None in record.logprobs:
+        return "there is not one logprob for each sampled id"
+    if sum(tokens for version, tokens in record.versions if version is not None) != count:
+        return "there is not one version for each sampled id"
+    if experts := record.routed_experts:
+        rows = record.shared + len(record.added_ids) + count - 1 - experts.start
+        if len(experts.rows) != rows * tokenlog.row_bytes(experts.shape):
+            return "`routed_experts` does not fit the ids"
+    return None
