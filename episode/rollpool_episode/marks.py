@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Literal, TypeVar, overload
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-Role = Literal["tool", "reward", "metric", "stop"]
+Role = Literal["tool", "reward", "group_reward", "metric", "stop"]
 _ATTRIBUTE = "__rollpool__"
 _HOOKS = ("setup", "finalize", "teardown")
 
@@ -57,9 +57,27 @@ def reward(
     method: Method | None = None, /, *, weight: float = 1.0
 ) -> Method | Callable[[Method], Method]:
     """Score a finished rollout with a task's method. The trace's reward is the weighted sum."""
+    return _apply(Mark("reward", weight=_finite(weight)), method)
+
+
+@overload
+def group_reward(method: Method, /) -> Method: ...
+@overload
+def group_reward(*, weight: float = 1.0) -> Callable[[Method], Method]: ...
+def group_reward(
+    method: Method | None = None, /, *, weight: float = 1.0
+) -> Method | Callable[[Method], Method]:
+    """Score a group's rollouts against each other, once they have their own rewards.
+
+    The method takes the list of the group's `ok` traces, and returns a number for each.
+    """
+    return _apply(Mark("group_reward", weight=_finite(weight)), method)
+
+
+def _finite(weight: float) -> float:
     if not math.isfinite(weight):
         raise ValueError(f"a reward's weight must be finite, not {weight}")
-    return _apply(Mark("reward", weight=float(weight)), method)
+    return float(weight)
 
 
 def metric(method: Method, /) -> Method:
