@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rollpool_episode.marks import metric, reward, stop, tool
     from rollpool_episode.mcpserver import MCPServer
     from rollpool_episode.runtime import Runtime, Sandbox
+    from rollpool_episode.samples import Sample, Samples
+    from rollpool_episode.settings import Tokens
     from rollpool_episode.task import Task, Taskset
     from rollpool_episode.toolset import Image, State, Toolset
     from rollpool_episode.trace import Trace
@@ -37,10 +39,13 @@ __all__ = [
     "Pool",
     "PoolError",
     "Runtime",
+    "Sample",
+    "Samples",
     "Sandbox",
     "State",
     "Task",
     "Taskset",
+    "Tokens",
     "Toolset",
     "Trace",
     "UsageError",
@@ -61,6 +66,8 @@ _HOMES = {
     "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],
     "rollpool_episode.mcpserver": ["MCPServer"],
     "rollpool_episode.runtime": ["Runtime", "Sandbox"],
+    "rollpool_episode.samples": ["Sample", "Samples"],
+    "rollpool_episode.settings": ["Tokens"],
     "rollpool_episode.task": ["Task", "Taskset"],
     "rollpool_episode.toolset": ["Image", "State", "Toolset"],
     "rollpool_episode.trace": ["Trace"],

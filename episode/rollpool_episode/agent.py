@@ -13,7 +13,7 @@ from rollpool_episode.folders import skill_folders
 from rollpool_episode.harness import Harness
 from rollpool_episode.jsontext import nested_beyond
 from rollpool_episode.runtime import Runtime, Sandbox
-from rollpool_episode.settings import Count, Limits, Seconds, Timed
+from rollpool_episode.settings import Count, Limits, Seconds, Timed, Tokens
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.status import server_name
 from rollpool_protocol.text import encodable
@@ -61,6 +61,7 @@ class Agent(BaseModel):
     runtime: Literal["subprocess", "bubblewrap", "docker", "apptainer"] | Runtime = "subprocess"
     sandbox: Sandbox | None = None
     replay: Literal["tolerant", "strict"] = "tolerant"
+    tokens: bool | Tokens = False
     train_helpers: bool = False
     timeouts: dict[Timed, Seconds] = {}
     retries: dict[Retryable, Annotated[int, Field(ge=0)]] = {}
@@ -131,6 +132,16 @@ class Agent(BaseModel):
                 f"give {', '.join(map(repr, get_args(names)))} or an instance of an "
                 f"rp.{base.__name__}, not {shown}"
             ) from None
+
+    @field_validator("tokens", mode="before")
+    @classmethod
+    def _check_tokens(cls, value: object, info: ValidationInfo) -> object:
+        if value is not False and info.data.get("api", "chat") != "chat":
+            raise ValueError(
+                "only a server's chat route gives token ids, so leave api at 'chat'. "
+                "The harness may still speak any dialect"
+            )
+        return Tokens.model_validate(value) if isinstance(value, dict) else value
 
     @field_validator("skills", mode="before")
     @classmethod

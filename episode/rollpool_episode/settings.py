@@ -1,8 +1,10 @@
 """Deadlines and size limits."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rollpool_protocol.events import LogprobKind
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0, lt=1 << 62)]
@@ -30,6 +32,24 @@ class Limits(BaseModel):
     nesting: Annotated[int, Field(gt=0, le=190)] = 100  # Pydantic reads up to 200 levels.
     model_tries: Count = 6
     crash_attempts: Count = 3
+
+
+class Tokens(BaseModel):
+    """How exact tokens are recorded. `Agent(tokens=True)` stands for the defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None  # Set, it sends token ids in.
+    renderer: Annotated[str, Field(min_length=1)] | None = None
+    routed_experts: bool = False
+    continue_aborted: bool = True
+    logprobs_taken: LogprobKind | None = None  # For a server that is not at its default.
+
+    @model_validator(mode="after")
+    def _check_renderer(self) -> Self:
+        if self.renderer and not self.tokenizer:
+            raise ValueError("a renderer needs the model's tokenizer: set tokenizer too")
+        return self
 
 
 def over_limit(what: str, size: int, limits: Limits, name: str) -> str:

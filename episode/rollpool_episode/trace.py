@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from pydantic_core import from_json
 
-from rollpool_episode import jsontext
+from rollpool_episode import jsontext, tokenlog
 from rollpool_episode.history import History, Message, text_of
 from rollpool_episode.transcript import (
     BranchMessage,
@@ -16,13 +16,16 @@ from rollpool_episode.transcript import (
     main_messages,
     transcribe,
 )
-from rollpool_protocol.events import Artifact, Failure, Outcome, Status, decode_log
+from rollpool_protocol.events import Artifact, Failure, Outcome, Sampled, Status, decode_log
 from rollpool_protocol.wire import WireTask
 
 FORMAT = 1
 
 if TYPE_CHECKING:
     from functools import cached_property
+
+    from rollpool_episode.samples import Samples
+    from rollpool_episode.tokenrecord import TokenRecord
 else:
 
     class cached_property:
@@ -121,6 +124,33 @@ class Trace:
     def usage(self) -> Usage:
         return self._transcript.usage
 
+    @property
+    def tokens(self) -> "list[TokenRecord | None]":
+        """The exact tokens of each of `calls`. Empty if none were recorded."""
+        from rollpool_episode.tokenrecord import shown
+
+        return [call and shown(call) for call in self._sampled] if any(self._sampled) else []
+
+    @property
+    def versions(self) -> tuple[int, int] | None:
+        """The oldest and the newest policy version that sampled a token to train on."""
+        from rollpool_episode.samples import version_range
+
+        return version_range(self)
+
+    @property
+    def unfit(self) -> str | None:
+        """Why `samples()` is empty, as one of the words in `docs/tokens.md`, or None."""
+        from rollpool_episode.samples import why_unfit
+
+        return why_unfit(self)
+
+    def samples(self) -> "Samples":
+        """The token sequences to train on, with each sampled token in exactly one loss mask."""
+        from rollpool_episode.samples import samples_of
+
+        return samples_of(self)
+
     def __repr__(self) -> str:
         result = f"reward={self.reward}" if self.error is None else f"error={self.error.kind!r}"
         return f"Trace(id={self.id!r}, status={self.status!r}, {result})"
@@ -130,6 +160,10 @@ class Trace:
         if not isinstance(self._log, History):
             self._log = History(decode_log(self._log))
         return self._log
+
+    @cached_property
+    def _sampled(self) -> list[Sampled | None]:
+        return tokenlog.played(self._history)
 
     @cached_property
     def _transcript(self) -> Transcript:

@@ -13,9 +13,12 @@ import msgspec
 
 Status = Literal["ok", "error", "cancelled"]
 ErrorKind = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout", "crash"]
+LogprobKind = Literal["before_temperature", "after_temperature"]
+Flaw = Literal["missing_ids", "inconsistent_ids", "bad_logprobs", "bad_experts", "unknown_version"]
 
 ROOT = -1
 """The parent of a conversation's first message."""
+NO_CALL = -1
 
 
 class Failure(msgspec.Struct, frozen=True, gc=False):
@@ -47,6 +50,28 @@ class Overrun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     time_budget: bool  # The deadline was the rollout's, not the call's own.
 
 
+class Experts(msgspec.Struct, frozen=True, gc=False):
+    """The experts that tokens were routed to: from `start` on, all but the reply's last."""
+
+    start: int  # The base call has the rows before.
+    shape: tuple[int, ...]  # Of one token's row.
+    rows: bytes  # Little-endian int16.
+
+
+class Sampled(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A call's exact tokens. Ids are little-endian int32, and logprobs float64."""
+
+    base: int  # An earlier call, or NO_CALL.
+    shared: int  # The prompt starts with this many ids of that call's prompt and reply,
+    added: bytes  # and goes on with these.
+    ids: bytes
+    logprobs: bytes
+    logprobs_taken: LogprobKind | None
+    versions: list[tuple[int, int]]  # Policy versions, each with how many tokens it sampled.
+    flaw: Flaw | None = None  # Why they must not be trained on.
+    experts: Experts | None = None
+
+
 class _Event(msgspec.Struct, array_like=True, gc=False):
     pass
 
@@ -72,6 +97,7 @@ class Call(_Event, tag=1):
     notes: tuple[str, ...] = ()  # Whatever was changed in the request or repaired in the reply.
     helper: bool = False
     trainable: bool = True
+    sampled: Sampled | None = None
 
 
 class Replayed(_Event, tag=2):

@@ -34,6 +34,7 @@ class Flags:
     settings: Pairs
     max_turns: int | None
     max_tokens: int | None
+    tokens: bool
     harness: str | None
     command: str | None
     acp: bool
@@ -74,6 +75,7 @@ class Flags:
         try:
             return Agent.model_validate(
                 {
+                    "tokens": self.tokens,
                     **player,
                     "model": self.model,
                     "base_url": urls[0] if len(urls) == 1 else urls,

@@ -23,6 +23,7 @@ _WITHOUT_A_FLAG = (
     "max_output_tokens",
     "max_total_tokens",
     "replay",
+    "tokens",
     "train_helpers",
     "session_header",
 )

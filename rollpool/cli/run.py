@@ -36,6 +36,7 @@ _COUNT = click.IntRange(1)
 @pairs_option("--set", "settings", "FIELD=VALUE", "A setting of the taskset.")
 @click.option("--max-turns", type=_COUNT, metavar="N", help="Most model calls in a rollout.")
 @click.option("--max-tokens", type=_COUNT, metavar="N", help="Most tokens in one reply.")
+@click.option("--tokens", is_flag=True, help="Record the server's token ids and logprobs.")
 @click.option(
     "--harness",
     metavar="NAME",
