@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rollpool_episode.command import Command
     from rollpool_episode.errors import InfrastructureError
     from rollpool_episode.harness import Harness, HarnessContext
-    from rollpool_episode.marks import metric, reward, stop, tool
+    from rollpool_episode.marks import group_reward, metric, reward, stop, tool
     from rollpool_episode.mcpserver import MCPServer
     from rollpool_episode.runtime import Runtime, Sandbox
     from rollpool_episode.samples import Sample, Samples
@@ -49,6 +49,7 @@ __all__ = [
     "Toolset",
     "Trace",
     "UsageError",
+    "group_reward",
     "metric",
     "read_traces",
     "reward",
@@ -63,7 +64,7 @@ _HOMES = {
     "rollpool_episode.command": ["Command"],
     "rollpool_episode.errors": ["InfrastructureError"],
     "rollpool_episode.harness": ["Harness", "HarnessContext"],
-    "rollpool_episode.marks": ["metric", "reward", "stop", "tool"],
+    "rollpool_episode.marks": ["group_reward", "metric", "reward", "stop", "tool"],
     "rollpool_episode.mcpserver": ["MCPServer"],
     "rollpool_episode.runtime": ["Runtime", "Sandbox"],
     "rollpool_episode.samples": ["Sample", "Samples"],

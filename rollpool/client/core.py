@@ -36,6 +36,7 @@ class Entry:
     stage: Stage = Stage.WAITING
     cancelled: bool = False
     resumed: bool = False  # It may have run before it was sent.
+    outcome: Outcome | None = None  # The last event of what was delivered.
 
 
 class Owner(Protocol):
@@ -109,6 +110,7 @@ class ClientCore:
 
     def conclude(self, entry: Entry, outcome: Outcome) -> None:
         """End a rollout that has not been sent."""
+        entry.outcome = outcome
         self._done(entry, wire.WireTrace(entry.task.ticket, 0, [encode_chunk([outcome])]))
 
     def release(self, entry: Entry) -> None:
@@ -166,7 +168,8 @@ class ClientCore:
         match message:
             case wire.WireTrace():
                 if (entry := self._tickets.get(message.ticket)) and entry.stage is Stage.SENT:
-                    self._done(entry, _ending_in_an_outcome(message))
+                    entry.outcome = _read_outcome(message)
+                    self._done(entry, message)
             case wire.Rejected():
                 if entry := self._tickets.get(message.ticket):
                     awaited = entry.stage in (Stage.WAITING, Stage.SENT)
@@ -270,11 +273,12 @@ class ClientCore:
             self.link.send(message, urgent)
 
 
-def _ending_in_an_outcome(trace: wire.WireTrace) -> wire.WireTrace:
+def _read_outcome(trace: wire.WireTrace) -> Outcome:
     """The broker does not open logs, so a faulty worker's would otherwise end this client."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError, IndexError):
-        if isinstance(decode_chunk(trace.log[-1])[-1], Outcome):
-            return trace
+        if isinstance(last := decode_chunk(trace.log[-1])[-1], Outcome):
+            return last
     failure = Failure("crash", "its worker sent a log that cannot be read")
-    trace.log = [encode_chunk([Outcome("error", "error", failure)])]
-    return trace
+    outcome = Outcome("error", "error", failure)
+    trace.log = [encode_chunk([outcome])]
+    return outcome

@@ -9,6 +9,7 @@ import msgspec
 
 from rollpool_episode import shipping
 from rollpool_episode.agent import Agent
+from rollpool_episode.marks import marked
 from rollpool_episode.pickling import Bindings
 from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task, Taskset
@@ -29,6 +30,7 @@ class Package:
     labels: Labels
     limits: Limits
     bindings: Bindings
+    has_group_rewards: bool
 
 
 def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Package:
@@ -38,7 +40,8 @@ def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Pack
     parcel = shipping.pack(taskset, task_class, agent, bindings := Bindings())
     body = msgspec.msgpack.encode(parcel)
     key = hashlib.sha256(body).digest()
-    return Package(key, body, parcel.labels, Limits(**agent.limits), bindings)
+    grouped = bool(marked(task_class, "group_reward"))
+    return Package(key, body, parcel.labels, Limits(**agent.limits), bindings, grouped)
 
 
 def require_types(taskset: object, agent: object) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from rollpool_episode.errors import user_traceback
+from rollpool_episode.grouping import WHOLE_GROUP
 from rollpool_episode.rows import decode_task
 from rollpool_episode.settings import Timed
 from rollpool_protocol import wire
@@ -19,6 +20,7 @@ from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.harnesses.choice import run_harness
 from rollpool_worker.jobs import Job
+from rollpool_worker.rollout.group import score_group
 from rollpool_worker.rollout.pipeline import check_stops
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.rollout.scoring import score
@@ -105,6 +107,8 @@ class Rollout:
                 self._scope.expire()
 
     async def _play_through(self, play: Play) -> Outcome:
+        if play.wire.rollout_index == WHOLE_GROUP:
+            return await self._stage(play, "scoring", "scoring", score_group)
         await self._stage(play, "setup", "task", self._setup)
         try:
             await self._stage(play, "rollout", "harness", _rollout)
