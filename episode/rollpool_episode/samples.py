@@ -130,7 +130,7 @@ def why_unfit(trace: "Trace") -> str | None:
 
 def _trained(trace: "Trace") -> list[tuple[str, Sampled | None]]:
     pairs = zip(trace.calls, trace._sampled, strict=True)
-    return [("agent", sampled) for call, sampled in pairs if call.trainable]
+    return [("main", sampled) for call, sampled in pairs if call.trainable]
 
 
 def _segments(trace: "Trace") -> list[_Segment]:

@@ -40,12 +40,16 @@ def shown(sampled: Sampled) -> TokenRecord:
     )
 
 
-def packed(records: list[TokenRecord | None]) -> list[Sampled | None]:
-    """Raises ValueError for records that do not fit together."""
+def packed(records: list[TokenRecord | None], calls: int) -> list[Sampled | None]:
+    """Raises msgspec.ValidationError for records that do not fit together."""
+    if not records:
+        return [None] * calls
+    if len(records) != calls:
+        raise msgspec.ValidationError("`tokens` must have one entry for each of `calls`")
     found: list[Sampled | None] = []
     for place, record in enumerate(records):
         if record is not None and (problem := _problem(record, found)):
-            raise ValueError(f"in tokens[{place}], {problem}")
+            raise msgspec.ValidationError(f"in tokens[{place}], {problem}")
         found.append(record and _packed(record))
     return found
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rollpool_episode import jsontext
+from rollpool_episode import jsontext, tokenrecord
 from rollpool_episode.history import Message
 from rollpool_episode.trace import FORMAT, Labels, Trace
 from rollpool_episode.transcript import BranchMessage, CallRecord, Recovery, Transcript, Usage
@@ -46,6 +46,8 @@ class _Line(_Versioned):
     usage: Usage
     timing: dict[str, float]
     artifacts: dict[str, Artifact] = {}
+    tokens: list[tokenrecord.TokenRecord | None] = []
+    unfit: str | None = None  # For other readers: it follows from the rest.
 
 
 _decode_version = msgspec.json.Decoder(_Versioned).decode
@@ -105,4 +107,5 @@ def _from_line(line: _Line) -> Trace:
     trace = Trace(task, Labels(line.taskset, b""), line.attempts, outcome, [])
     trace.task, trace.agent, trace.messages = line.task, line.agent, line.messages
     trace._transcript = Transcript(line.branches, line.calls, line.recovery, line.usage)
+    trace._sampled = tokenrecord.packed(line.tokens, len(line.calls))
     return trace
