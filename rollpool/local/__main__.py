@@ -10,7 +10,7 @@ import time
 
 import click
 
-from rollpool.local.launch import require_extra
+from rollpool.local.launch import KEY_VARIABLE, require_extra
 from rollpool_protocol.errors import UsageError
 
 
@@ -36,6 +36,7 @@ def main(
     """Serve MODEL, a Hugging Face name or a folder, on 127.0.0.1. Prints its URL when ready."""
     if parent is not None:
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    key = os.environ.pop(KEY_VARIABLE, "")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 
@@ -65,7 +66,7 @@ def main(
         print(f"Serving {model} on {network.placement}", file=sys.stderr)
         # Connections that come before the loop runs wait in the listener's backlog.
         print(url if parent is None else json.dumps({"url": url}), file=out)
-        asyncio.run(Server(model, engine, prompter).serve(listener))
+        asyncio.run(Server(model, engine, prompter, key).serve(listener))
 
 
 def _listen(port: int) -> socket.socket:

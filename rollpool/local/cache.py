@@ -50,6 +50,9 @@ class RecentCaches:
     def __iter__(self) -> Iterator[KVCache]:
         return iter(self._caches)
 
+    def clear(self) -> None:
+        self._caches.clear()
+
     def add(self, cache: KVCache) -> None:
         self._caches.append(cache)
         excess = sum(kept.nbytes for kept in self._caches) - self._max_bytes

@@ -16,6 +16,15 @@ class CompactLinear(nn.Module):
         super().__init__()
         self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight, linear.bias)
 
+    def expand(self) -> nn.Linear:
+        """An ordinary layer again, for weights that training has taken beyond 16 bits."""
+        weight, bias = torch.ops.quantized.linear_unpack_fp16(self._packed)
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+        linear.weight = nn.Parameter(weight, requires_grad=False)
+        if bias is not None:
+            linear.bias = nn.Parameter(bias, requires_grad=False)
+        return linear
+
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs: torch.Tensor = torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed)
         return outputs

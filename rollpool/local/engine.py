@@ -6,7 +6,8 @@ Only that thread touches the weights and the caches, and it holds no work in pro
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Self
 
@@ -53,7 +54,9 @@ class Engine:
 
     def __init__(self, model: Model, *, max_batch: int) -> None:
         self.model = model
+        self.version = 0
         self._max_batch = max_batch
+        self._updates: deque[tuple[Mapping[str, torch.Tensor], int, Future[None]]] = deque()
         self._waiting: deque[Sequence] = deque()
         self._running: list[_Running] = []
         self._recent = RecentCaches(2 * max_batch, _RECENT_CACHE_BYTES)
@@ -74,29 +77,54 @@ class Engine:
         self._waiting.append(sequence)
         self._wake.set()
 
+    def update(self, weights: Mapping[str, torch.Tensor], version: int) -> Future[None]:
+        """Put these weights in before the next step. Raises ValueError if they do not fit."""
+        self.model.weights.check(weights)
+        done: Future[None] = Future()
+        self._updates.append((weights, version, done))
+        self._wake.set()
+        return done
+
     def load(self) -> dict[str, int]:
         return {"running": len(self._running), "waiting": len(self._waiting)}
 
     def _run(self) -> None:
         while not self._closing:
-            if self._running or self._waiting:
+            if self._running or self._waiting or self._updates:
                 self.step()
             else:
                 self._wake.wait()
                 self._wake.clear()
 
-    @torch.inference_mode()
     def step(self) -> None:
-        """Admit what fits, run one forward pass, and retire what has ended."""
+        """Take new weights, admit what fits, run one forward pass, and retire what has ended."""
+        while self._updates:
+            self._take(*self._updates.popleft())
         try:
-            self._admit()
-            self._advance()
+            with torch.inference_mode():
+                self._admit()
+                self._advance()
         except Exception as error:  # Usually a lack of memory, which dropping these frees.
             logger.exception("A step of the model failed")
             failed, self._running = self._running, []
             for running in failed:
                 running.sequence.emit(error)
         self._retire()
+
+    def _take(self, weights: Mapping[str, torch.Tensor], version: int, done: Future[None]) -> None:
+        if not done.set_running_or_notify_cancel():
+            return
+        try:
+            self.model.weights.replace(weights)
+        except Exception as error:
+            done.set_exception(error)
+            return
+        self.version = version
+        # Running replies read their context again, so each logprob is wholly of one version.
+        self._recent.clear()
+        for running in self._running:
+            running.cache = KVCache(running.cache.salt)
+        done.set_result(None)
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._max_batch:
@@ -138,7 +166,7 @@ class Engine:
             if running.unread:
                 continue
             sequence = running.sequence
-            token = sequence.sampler.sample(logits)
+            token = sequence.sampler.sample(logits, self.version)
             sequence.token_ids.append(token.id)
             running.sampled += 1
             running.done = token.id in sequence.end_ids or running.sampled == sequence.max_tokens

@@ -10,18 +10,22 @@ from contextlib import contextmanager
 
 from rollpool_protocol.errors import UsageError
 
+KEY_VARIABLE = "ROLLPOOL_WEIGHTS_KEY"
+
 
 @contextmanager
-def local_server(model: str) -> Iterator[str]:
+def local_server(model: str, key: str = "") -> Iterator[str]:
     """Serve `model`, a Hugging Face name or a folder, and yield the base URL once it is ready.
 
-    The server ends with the block, or with this process however that ends.
+    The server ends with the block, or with this process however that ends. Whoever has `key` may
+    change its weights.
     """
     require_extra()
     # -P: a file of the user's, say tokenize.py, must not shadow a module that torch imports.
     command = [sys.executable, "-P", "-m", "rollpool.local", f"--parent={os.getpid()}", "--", model]
     with subprocess.Popen(
         command,
+        env={**os.environ, KEY_VARIABLE: key},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C is for the caller, who may still have calls to finish.

@@ -10,7 +10,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollpool.local.cache import KVCache
-from rollpool.local.compact import compact
 from rollpool.local.model import Chunk, Model
 from rollpool.local.prompt import Prompter
 from rollpool_protocol.errors import UsageError
@@ -60,8 +59,6 @@ def adopt(network: Any, eos_id: int | None, max_model_len: int | None = None) ->
     if rope.get("rope_type") == "longrope":  # One longer sequence would rescale the whole batch.
         window = rope["original_max_position_embeddings"]
 
-    if network.device.type == "cpu":
-        compact(network)
     ends = network.generation_config.eos_token_id
     end_ids = {eos_id, *(ends if isinstance(ends, list) else [ends])}
     model = Model(

@@ -16,6 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from rollpool.local.cache import KVCache
+from rollpool.local.compact import compact
+from rollpool.local.weights import Weights
 
 _ATTENTION = "rollpool_packed"
 
@@ -34,6 +36,10 @@ class Model:
     def __init__(self, network: PreTrainedModel, *, window: int, end_ids: frozenset[int]) -> None:
         self.window = window
         self.end_ids = end_ids
+        self.vocabulary: int = network.config.get_text_config().vocab_size
+        self.weights = Weights(network)
+        if network.device.type == "cpu":
+            compact(network)
         self._network = network
         AttentionInterface.register(_ATTENTION, _packed_attention)
         network.set_attn_implementation(_ATTENTION)

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rollpool.local.request import ApiError, ChatRequest, Function, Message, Tool
+from rollpool.local.request import ApiError, ChatRequest, CompletionRequest, Function, Message, Tool
 from rollpool.local.toolcalls import Call, call_opening, read_calls, write_call
 
 if TYPE_CHECKING:
@@ -37,8 +37,19 @@ class Prompter:
             raise ApiError(message, param="messages") from None
         return Prompt(self._tokenizer.encode(text + opening, add_special_tokens=False), opening)
 
-    def decode(self, token_ids: list[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+    def token_ids(self, request: CompletionRequest, vocabulary: int) -> list[int]:
+        ids = request.prompt
+        if isinstance(ids, str):
+            ids = self._tokenizer.encode(ids, add_special_tokens=request.add_special_tokens)
+        if not ids:
+            raise ApiError("The prompt has no tokens.", param="prompt")
+        for token_id in (min(ids), max(ids)):  # One bad id would fail the whole batch.
+            if not 0 <= token_id < vocabulary:
+                raise ApiError(f"Token id {token_id} is out of vocabulary.", param="prompt")
+        return ids
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def spell(self, token_id: int) -> str:
         return str(self._tokenizer.decode([token_id]))

@@ -2,10 +2,14 @@
 
 import time
 import uuid
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, Any, Generic
 
-from rollpool.local.prompt import Prompt, Prompter
-from rollpool.local.request import ChatRequest
+from rollpool.local.prompt import Prompter
+from rollpool.local.request import ChatRequest, CompletionRequest, RequestT
 from rollpool.local.text import TextStream
 from rollpool.local.toolcalls import CallReader
 
@@ -17,46 +21,160 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # vLLM's stand-in for minus infinity, which JSON lacks.
 
 
-class Reply:
+@dataclass(frozen=True)
+class Order:
+    """What a request comes to, for one model."""
+
+    model: str
+    prompt_ids: list[int]
+    max_tokens: int
+    end_ids: frozenset[int]
+
+
+class Reply(ABC, Generic[RequestT]):
     """Takes tokens until `finish_reason` is set. Streamed and plain replies share all the work."""
 
-    def __init__(
-        self,
-        request: ChatRequest,
-        prompt: Prompt,
-        prompter: Prompter,
-        *,
-        model: str,
-        max_tokens: int,
-        end_ids: frozenset[int],
-    ) -> None:
+    _id_prefix: str
+    _chunk_object: str
+
+    def __init__(self, request: RequestT, order: Order, prompter: Prompter) -> None:
         self.finish_reason: str | None = None
+        self.order = order
         self._request = request
-        self._prompt = prompt
         self._prompter = prompter
-        self._max_tokens = max_tokens
-        self._end_ids = end_ids
-        self._head = {"id": _new_id("chatcmpl"), "created": int(time.time()), "model": model}
-        self._text = TextStream(prompter.decode, request.stop)
-        self._reader = CallReader(prompt.opening) if request.may_call_tools else None
+        self._head = {
+            "id": _new_id(self._id_prefix),
+            "created": int(time.time()),
+            "model": order.model,
+        }
+        decode = partial(prompter.decode, skip_special_tokens=request.skip_special_tokens)
+        self._text = TextStream(decode, request.stop)
         self._tokens: list[Token] = []
         self._pieces: list[str] = []  # The content that each token released.
-        self._calls: list[Json] = []
         self._stop_reason: str | int | None = None
 
     def add(self, token: "Token") -> None:
         self._tokens.append(token)
-        ended = token.id in self._end_ids
+        ended = token.id in self.order.end_ids
         content = "" if ended else self._content(self._text.feed(token.id))
         self._stop_reason = self._text.stopped_by
         if token.id in self._request.stop_token_ids:
             self._stop_reason = token.id
 
-        if ended or self._text.stopped_by or self._made_its_one_call():
+        if ended or self._text.stopped_by or self._is_complete():
             content += self._finish("stop")
-        elif len(self._tokens) == self._max_tokens:
+        elif len(self._tokens) == self.order.max_tokens:
             content += self._finish("length")
         self._pieces.append(content)
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def first_chunk(self) -> Json: ...
+
+    @abstractmethod
+    def latest_chunk(self) -> Json: ...
+
+    def usage_chunk(self) -> Json:
+        return self._chunk(choices=[], usage=self._usage())
+
+    @abstractmethod
+    def _logprobs(self, tokens: "list[Token]") -> Json | None: ...
+
+    def _content(self, text: str) -> str:
+        return text
+
+    def _is_complete(self) -> bool:
+        return False
+
+    def _finish(self, reason: str) -> str:
+        """End the reply, and return the content that was still held back."""
+        self.finish_reason = reason
+        return self._content(self._text.finish())
+
+    def _chunk(self, **fields: object) -> Json:
+        return {**self._head, "object": self._chunk_object, **fields}
+
+    def _choice(self, tokens: "list[Token]", **body: object) -> Json:
+        return {
+            "index": 0,
+            **body,
+            "logprobs": self._logprobs(tokens) if tokens else None,
+            "token_ids": [token.id for token in tokens] if self._request.return_token_ids else None,
+            "weight_versions": self._weight_versions(),
+            "finish_reason": self.finish_reason,
+            "stop_reason": self._stop_reason,
+        }
+
+    def _weight_versions(self) -> list[Json] | None:
+        if not (self.finish_reason and self._request.return_weight_versions):
+            return None
+        spans, start = [], 0
+        for version, tokens in groupby(token.version for token in self._tokens):
+            end = start + len(list(tokens))
+            spans.append({"version": str(version), "start": start, "end": end})
+            start = end
+        return spans
+
+    def _name(self, token_id: int) -> str:
+        if self._request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._prompter.spell(token_id)
+
+    def _prompt_ids(self) -> list[int] | None:
+        return self.order.prompt_ids if self._request.return_token_ids else None
+
+    def _usage(self) -> Json:
+        prompt, completion = len(self.order.prompt_ids), len(self._tokens)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+
+
+class CompletionReply(Reply[CompletionRequest]):
+    _id_prefix = "cmpl"
+    _chunk_object = "text_completion"
+
+    def whole(self) -> Json:
+        text = "".join(self._pieces)
+        choice = self._choice(self._tokens, text=text, prompt_token_ids=self._prompt_ids())
+        return self._chunk(choices=[choice], usage=self._usage())
+
+    def first_chunk(self) -> Json:
+        return self._chunk(choices=[self._choice([], text="", prompt_token_ids=self._prompt_ids())])
+
+    def latest_chunk(self) -> Json:
+        return self._chunk(choices=[self._choice(self._tokens[-1:], text=self._pieces[-1])])
+
+    def _logprobs(self, tokens: "list[Token]") -> Json | None:
+        if self._request.logprobs is None:
+            return None
+        offsets = list(accumulate(map(len, self._pieces[:-1]), initial=0))
+        return {
+            "tokens": [self._name(token.id) for token in tokens],
+            "token_logprobs": [max(token.logprob, _LOWEST_LOGPROB) for token in tokens],
+            "top_logprobs": [self._likeliest(token) for token in tokens],
+            "text_offset": offsets[-len(tokens) :],
+        }
+
+    def _likeliest(self, token: "Token") -> dict[str, float]:
+        pairs = [(token.id, token.logprob), *token.top]
+        return {self._name(token_id): max(logprob, _LOWEST_LOGPROB) for token_id, logprob in pairs}
+
+
+class ChatReply(Reply[ChatRequest]):
+    _id_prefix = "chatcmpl"
+    _chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self, request: ChatRequest, order: Order, prompter: Prompter, opening: str
+    ) -> None:
+        super().__init__(request, order, prompter)
+        self._reader = CallReader(opening) if request.may_call_tools else None
+        self._calls: list[Json] = []
 
     def whole(self) -> Json:
         content = "".join(self._pieces)
@@ -81,21 +199,16 @@ class Reply:
             delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(self._calls)]
         return self._chunk(choices=[self._choice(self._tokens[-1:], delta=delta)])
 
-    def usage_chunk(self) -> Json:
-        return self._chunk(choices=[], usage=self._usage())
-
     def _content(self, text: str) -> str:
         return self._reader.feed(text) if self._reader else text
 
-    def _made_its_one_call(self) -> bool:
+    def _is_complete(self) -> bool:
         return bool(
             self._reader and self._request.ends_at_first_call and self._reader.has_whole_call()
         )
 
     def _finish(self, reason: str) -> str:
-        """End the reply, and return the content that was still held back."""
-        self.finish_reason = reason
-        content = self._content(self._text.finish())
+        content = super()._finish(reason)
         if self._reader is None:
             return content
         rest, calls = self._reader.finish()
@@ -108,43 +221,20 @@ class Reply:
             self.finish_reason = "tool_calls"
         return content + rest
 
-    def _chunk(self, **fields: object) -> Json:
-        return {**self._head, "object": "chat.completion.chunk", **fields}
-
-    def _choice(self, tokens: "list[Token]", **body: Json) -> Json:
-        logprobs = None
-        if self._request.logprobs and tokens:
-            logprobs = {"content": [self._token_entry(token) for token in tokens]}
-        return {
-            "index": 0,
-            **body,
-            "logprobs": logprobs,
-            "token_ids": [token.id for token in tokens] if self._request.return_token_ids else None,
-            "finish_reason": self.finish_reason,
-            "stop_reason": self._stop_reason,
-        }
+    def _logprobs(self, tokens: "list[Token]") -> Json | None:
+        if not self._request.logprobs:
+            return None
+        return {"content": [self._token_entry(token) for token in tokens]}
 
     def _token_entry(self, token: "Token") -> Json:
         top = [self._entry(*alternative) for alternative in token.top]
         return {**self._entry(token.id, token.logprob), "top_logprobs": top}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        text = self._prompter.spell(token_id)
         return {
-            "token": f"token_id:{token_id}" if self._request.return_tokens_as_token_ids else text,
+            "token": self._name(token_id),
             "logprob": max(logprob, _LOWEST_LOGPROB),
-            "bytes": list(text.encode()),
-        }
-
-    def _prompt_ids(self) -> list[int] | None:
-        return self._prompt.token_ids if self._request.return_token_ids else None
-
-    def _usage(self) -> Json:
-        prompt, completion = len(self._prompt.token_ids), len(self._tokens)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
+            "bytes": list(self._prompter.spell(token_id).encode()),
         }
 
 

@@ -1,16 +1,18 @@
-"""What a chat request may say. One that cannot be honoured is refused, never half obeyed."""
+"""What a request may say. One that cannot be honoured is refused, never half obeyed."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 # Fields that cannot change a reply.
 _IGNORED = {"metadata", "prompt_cache_key", "request_id", "session_id", "store", "user"}
+_IGNORED |= {"return_meta_info", "return_prompt_token_ids"}  # SGLang's, which vLLM ignores too.
 
 # Features that are missing here, each with the value that asks for nothing.
 _NEUTRAL: dict[str, object] = {
     "n": 1,
+    "echo": False,
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
@@ -31,7 +33,7 @@ class ApiError(Exception):
         self.status = status
 
     def body(self) -> dict[str, Any]:
-        kinds = {404: "NotFoundError", 500: "InternalServerError"}
+        kinds = {403: "PermissionDeniedError", 404: "NotFoundError", 500: "InternalServerError"}
         kind = kinds.get(self.status, "BadRequestError")
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}
@@ -80,15 +82,11 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class ChatRequest(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
-    model: str | None = None
-    messages: list[Message] = Field(min_length=1)
-    chat_template_kwargs: dict[str, bool | int | str] = {}
-    cache_salt: str = ""
+class Request(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
+    """What both routes take."""
 
-    tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
+    model: str | None = None
+    cache_salt: str = ""
 
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -100,13 +98,46 @@ class ChatRequest(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=20)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
+
+    def reply_limit(self, prompt_tokens: int, window: int) -> int:
+        """The most tokens to sample: what was asked for, cut to what the window has left."""
+        if prompt_tokens >= window:
+            raise ApiError(
+                f"This model's maximum context length is {window} tokens. However, your request "
+                f"has {prompt_tokens} input tokens, which leaves no room for a reply. "
+                "Shorten the messages.",
+                param="input_tokens",
+            )
+        return min(self.max_completion_tokens or self.max_tokens or window, window - prompt_tokens)
+
+
+class CompletionRequest(Request):
+    prompt: list[int] | str = Field(min_length=1)
+    add_special_tokens: bool = True
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+
+    @property
+    def top_logprobs(self) -> int:
+        return self.logprobs or 0
+
+
+class ChatRequest(Request):
+    messages: list[Message] = Field(min_length=1)
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=20)
 
     @model_validator(mode="after")
     def _check_across_fields(self) -> Self:
@@ -128,20 +159,21 @@ class ChatRequest(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     def ends_at_first_call(self) -> bool:
         return self.tool_choice != "auto" or not self.parallel_tool_calls
 
-    def reply_limit(self, prompt_tokens: int, window: int) -> int:
-        """The most tokens to sample: what was asked for, cut to what the window has left."""
-        if prompt_tokens >= window:
-            raise ApiError(
-                f"This model's maximum context length is {window} tokens. However, your request "
-                f"has {prompt_tokens} input tokens, which leaves no room for a reply. "
-                "Shorten the messages.",
-                param="input_tokens",
-            )
-        return min(self.max_completion_tokens or self.max_tokens or window, window - prompt_tokens)
+
+RequestT = TypeVar("RequestT", bound=Request)
 
 
 def parse_request(body: bytes) -> ChatRequest:
     """Validate a request's body, or raise an `ApiError` that names the field at fault."""
+    return _validate(ChatRequest, _read(body))
+
+
+def parse_completion(body: bytes) -> CompletionRequest:
+    # The API's default. Only an explicit null lets the reply fill the window.
+    return _validate(CompletionRequest, {"max_tokens": 16} | _read(body))
+
+
+def _read(body: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(body)
         json.dumps(fields, ensure_ascii=False).encode()  # A lone surrogate cannot be tokenised.
@@ -149,14 +181,17 @@ def parse_request(body: bytes) -> ChatRequest:
         raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
+    return fields
 
+
+def _validate(kind: type[RequestT], fields: dict[str, Any]) -> RequestT:
     asked = {
         name: value
         for name, value in fields.items()
         if value is not None and name not in _IGNORED and value != _NEUTRAL.get(name)
     }
     try:
-        return ChatRequest.model_validate(asked)
+        return kind.model_validate(asked)
     except ValidationError as invalid:
         problem = invalid.errors()[0]
         param = str(problem["loc"][0])
@@ -164,6 +199,8 @@ def parse_request(body: bytes) -> ChatRequest:
             way_out = f", or set it to {json.dumps(_NEUTRAL[param])}" if param in _NEUTRAL else ""
             message = f"Unsupported parameter: {param!r}. Leave it out{way_out}."
         else:
-            where = param if param == "tool_choice" else ".".join(map(str, problem["loc"]))
+            where = (
+                param if param in ("tool_choice", "prompt") else ".".join(map(str, problem["loc"]))
+            )
             message = f"Invalid {where}: {problem['msg'].removeprefix('Value error, ')}."
         raise ApiError(message, param=param) from None

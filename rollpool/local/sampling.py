@@ -16,6 +16,7 @@ class Token:
     id: int
     logprob: float
     top: list[tuple[int, float]]
+    version: int  # Of the weights that sampled it.
 
 
 class Sampler:
@@ -36,7 +37,7 @@ class Sampler:
         self._top_logprobs = top_logprobs
         self._random = random.Random(None if seed is None else seed % 2**64)
 
-    def sample(self, logits: torch.Tensor) -> Token:
+    def sample(self, logits: torch.Tensor, version: int = 0) -> Token:
         logprobs = logits.log_softmax(0)
         if logprobs[0].isnan():  # One NaN logit spreads to every logprob.
             raise FloatingPointError("the model's logits are not numbers")
@@ -44,7 +45,7 @@ class Sampler:
         chosen = int(logits.argmax()) if greedy else self._draw(logits)
         top = logprobs.topk(self._top_logprobs)
         likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        return Token(chosen, float(logprobs[chosen]), likeliest)
+        return Token(chosen, float(logprobs[chosen]), likeliest, version)
 
     def _draw(self, logits: torch.Tensor) -> int:
         # Doubles, so that a running sum over the vocabulary does not lose the rare tokens.

@@ -1,20 +1,31 @@
 """The HTTP routes, and the bridge between the event loop and the engine's thread."""
 
 import asyncio
+import hmac
 import json
 import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from safetensors import SafetensorError
+from safetensors.torch import load
 
 from rollpool.local.engine import Engine, Sequence
 from rollpool.local.prompt import Prompter
-from rollpool.local.reply import Reply
-from rollpool.local.request import ApiError, ChatRequest, parse_request
+from rollpool.local.reply import ChatReply, CompletionReply, Order, Reply
+from rollpool.local.request import (
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    Request,
+    parse_completion,
+    parse_request,
+)
 from rollpool.local.sampling import Sampler, Token
 
 _MAX_REQUEST_BYTES = 64 << 20
@@ -23,7 +34,8 @@ NextToken = Callable[[], Awaitable[Token]]
 
 
 class Server:
-    def __init__(self, name: str, engine: Engine, prompter: Prompter) -> None:
+    def __init__(self, name: str, engine: Engine, prompter: Prompter, key: str = "") -> None:
+        self._key = key  # Without one, the weights cannot be changed.
         self._name = name
         self._engine = engine
         self._prompter = prompter
@@ -43,6 +55,9 @@ class Server:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_get("/weight_info", self._weight_info)
+        app.router.add_put("/weights/{version}", self._take_weights)
         # A disconnect cancels the handler, which in turn drops the sequence.
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
@@ -67,27 +82,64 @@ class Server:
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         chat = parse_request(await request.read())
-        if chat.model not in (None, self._name):
-            message = f"The model `{chat.model}` does not exist. This server has `{self._name}`."
+        self._check_model(chat)
+        prompt = self._prompter.prompt(chat)
+        order = self._order(chat, prompt.token_ids)
+        return await self._answer(
+            request, chat, ChatReply(chat, order, self._prompter, prompt.opening)
+        )
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        asked = parse_completion(await request.read())
+        self._check_model(asked)
+        order = self._order(asked, self._prompter.token_ids(asked, self._engine.model.vocabulary))
+        return await self._answer(request, asked, CompletionReply(asked, order, self._prompter))
+
+    async def _weight_info(self, request: web.Request) -> web.Response:
+        return web.json_response({"weight_version": str(self._engine.version)})
+
+    async def _take_weights(self, request: web.Request) -> web.Response:
+        """The tensors are in the body, so no caller can make the server open a file."""
+        offered = request.headers.get("Authorization", "").encode(errors="replace")
+        if not (self._key and hmac.compare_digest(offered, f"Bearer {self._key}".encode())):
+            message = "Only the rp.LocalModel that started this server can change its weights."
+            raise ApiError(message, status=403)
+        body = await request.content.read()  # Unlike request.read(), of any size.
+        try:
+            version = int(request.match_info["version"])
+            done = await asyncio.to_thread(lambda: self._engine.update(load(body), version))
+        except (SafetensorError, ValueError) as error:
+            raise ApiError(str(error)) from None
+        try:
+            await asyncio.wrap_future(done)
+        except Exception as error:
+            raise _failure(error) from None
+        return await self._weight_info(request)
+
+    def _check_model(self, asked: Request) -> None:
+        if asked.model not in (None, self._name):
+            message = f"The model `{asked.model}` does not exist. This server has `{self._name}`."
             raise ApiError(message, param="model", status=404)
 
+    def _order(self, asked: Request, prompt_ids: list[int]) -> Order:
         model = self._engine.model
-        prompt = self._prompter.prompt(chat)
-        limit = chat.reply_limit(len(prompt.token_ids), model.window)
-        ends = frozenset(chat.stop_token_ids).union(() if chat.ignore_eos else model.end_ids)
-        reply = Reply(
-            chat, prompt, self._prompter, model=self._name, max_tokens=limit, end_ids=ends
-        )
-        with self._generating(chat, prompt.token_ids, limit, ends) as next_token:
-            if chat.stream:
-                return await _stream(request, reply, next_token, chat.stream_options.include_usage)
+        limit = asked.reply_limit(len(prompt_ids), model.window)
+        ends = frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else model.end_ids)
+        return Order(self._name, prompt_ids, limit, ends)
+
+    async def _answer(
+        self, request: web.Request, asked: ChatRequest | CompletionRequest, reply: Reply[Any]
+    ) -> web.StreamResponse:
+        with self._generating(asked, reply.order) as next_token:
+            if asked.stream:
+                return await _stream(request, reply, next_token, asked.stream_options.include_usage)
             while not reply.finish_reason:
                 reply.add(await next_token())
         return web.json_response(reply.whole())
 
     @contextmanager
     def _generating(
-        self, chat: ChatRequest, prompt_ids: list[int], limit: int, ends: frozenset[int]
+        self, asked: ChatRequest | CompletionRequest, order: Order
     ) -> Iterator[NextToken]:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Token | Exception] = asyncio.Queue()
@@ -99,17 +151,19 @@ class Server:
         async def next_token() -> Token:
             event = await events.get()
             if isinstance(event, Exception):
-                raise ApiError(f"The model failed: {type(event).__name__}: {event}", status=500)
+                raise _failure(event)
             return event
 
         sampler = Sampler(
-            temperature=chat.temperature,
-            top_p=chat.top_p,
-            top_k=chat.top_k,
-            seed=chat.seed,
-            top_logprobs=chat.top_logprobs,
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            top_k=asked.top_k,
+            seed=asked.seed,
+            top_logprobs=asked.top_logprobs,
         )
-        sequence = Sequence(list(prompt_ids), limit, ends, sampler, emit, chat.cache_salt)
+        sequence = Sequence(
+            list(order.prompt_ids), order.max_tokens, order.end_ids, sampler, emit, asked.cache_salt
+        )
         self._engine.submit(sequence)
         try:
             yield next_token
@@ -117,8 +171,12 @@ class Server:
             sequence.cancelled = True
 
 
+def _failure(error: Exception) -> ApiError:
+    return ApiError(f"The model failed: {type(error).__name__}: {error}", status=500)
+
+
 async def _stream(
-    request: web.Request, reply: Reply, next_token: NextToken, include_usage: bool
+    request: web.Request, reply: Reply[Any], next_token: NextToken, include_usage: bool
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
 

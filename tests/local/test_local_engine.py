@@ -167,3 +167,51 @@ def test_tokens_follow_the_asked_distribution_and_logprobs_stay_raw(lib, setting
 def test_a_wide_nucleus_is_not_cut_short(lib):
     sampler = lib.sampling.Sampler(seed=0, top_p=0.9)
     assert len({sampler.sample(lib.torch.zeros(2000)).id for _ in range(600)}) > 400
+
+
+@pytest.mark.parametrize("sixteen_bit", [False, True])
+@pytest.mark.parametrize("names", ["embed_tokens", "layers.1.self_attn.q_proj.bias", ""])
+def test_new_weights_take_over_within_a_reply_and_leave_no_stale_cache(lib, names, sixteen_bit):
+    network = tiny_network(lib, "qwen2", tie_word_embeddings=True)
+    if sixteen_bit:
+        for weight in network.parameters():
+            weight.copy_(weight.bfloat16())
+    bench, prompt = Bench(lib, network), list(range(40))
+    bench.submit(prompt)
+    bench.drain()
+    out = bench.submit(prompt, max_tokens=6)
+    bench.engine.step()
+    bench.engine.step()
+    bench.assert_exact(prompt, out)
+
+    changed = {
+        name: weight.add_(lib.torch.randn_like(weight), alpha=0.1).clone()
+        for name, weight in bench.reference.named_parameters()
+        if names in name
+    }
+    done = bench.engine.update(changed, 7)
+    later = bench.submit(prompt)
+    bench.drain()
+    assert done.result(0) is None
+    assert [token.version for token in out] == [0, 0, 7, 7, 7, 7]
+    bench.assert_exact([*prompt, out[0].id, out[1].id], out[2:])
+    bench.assert_exact(prompt, later)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "complaint"),
+    [
+        ("module.model.norm.weight", [1.0] * 32, "has no weight 'module"),
+        ("model.norm.weight", [1.0] * 3, r"shape \[3\], not \[32\]"),
+        ("model.norm.weight", [math.nan] * 32, "NaN"),
+    ],
+)
+def test_weights_that_do_not_fit_change_nothing(lib, name, values, complaint):
+    bench = Bench(lib)
+    weights = {"lm_head.weight": lib.torch.ones(300, 32), name: lib.torch.tensor(values)}
+    with pytest.raises(ValueError, match=complaint):
+        bench.engine.update(weights, 1)
+    out = bench.submit([1, 2])
+    bench.drain()
+    bench.assert_exact([1, 2], out)
+    assert out[0].version == 0
