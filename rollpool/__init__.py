@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rollpool.client.pool import AsyncPool
     from rollpool.client.sync import Pool
+    from rollpool.local.handle import LocalModel
     from rollpool_episode.agent import Agent
     from rollpool_episode.command import Command
     from rollpool_episode.errors import InfrastructureError
@@ -35,6 +36,7 @@ __all__ = [
     "HarnessContext",
     "Image",
     "InfrastructureError",
+    "LocalModel",
     "MCPServer",
     "Pool",
     "PoolError",
@@ -60,6 +62,7 @@ __all__ = [
 _HOMES = {
     "rollpool.client.pool": ["AsyncPool"],
     "rollpool.client.sync": ["Pool"],
+    "rollpool.local.handle": ["LocalModel"],
     "rollpool_episode.agent": ["Agent"],
     "rollpool_episode.command": ["Command"],
     "rollpool_episode.errors": ["InfrastructureError"],
