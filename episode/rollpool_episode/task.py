@@ -1,12 +1,13 @@
 """One problem with its scoring, and a source of such problems."""
 
-from collections.abc import AsyncIterable, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import to_jsonable_python
 
+from rollpool_episode.agent import Agent
 from rollpool_episode.marks import pin_annotations
 from rollpool_episode.runtime import Sandbox
 from rollpool_episode.settings import Seconds, Timed
@@ -18,8 +19,9 @@ Toolsets = Sequence[Toolset] | Awaitable[Sequence[Toolset]]
 class Task(BaseModel):
     """One problem. Subclass it with fields of your own, and `@reward` methods.
 
-    It may define `setup`, `finalize` (after the agent stops, before scoring) and `teardown` (last,
-    however the rollout ends), each `def` or `async def`. Its fields travel to a worker as JSON.
+    It may define `setup`, `play` (to drive the exchange itself), `finalize` (after the agent stops,
+    before scoring) and `teardown` (last, however the rollout ends), each `def` or `async def`.
+    Its fields travel to a worker as JSON.
     """
 
     model_config = ConfigDict(
@@ -91,6 +93,11 @@ class Taskset(_Source[TaskT]):
     def toolsets(self) -> Toolsets:
         """Toolsets started once in each worker, and shared by its rollouts."""
         return ()
+
+    def seats(self, agent: Agent) -> Mapping[str, Agent]:
+        """Who else takes part beside `agent`, by name. By default, the settings that are agents."""
+        settings = {name: getattr(self, name) for name in type(self).model_fields}
+        return {name: value for name, value in settings.items() if isinstance(value, Agent)}
 
 
 def public_settings(taskset: Taskset[Task]) -> dict[str, Any]:
