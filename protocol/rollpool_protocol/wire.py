@@ -37,7 +37,7 @@ class WireJob(_Message, tag=1):
     crash_attempts: int = 3
     allowance: Allowance | None = None
     identity: bytes = b""  # Jobs that agree on this may continue each other's rollouts.
-    run: str = ""  # Filled in by the broker.
+    run_name: str = ""  # Filled in by the broker.
     route: str = ""  # Names the agent's model and servers.
     servers: list[str] = []
 
