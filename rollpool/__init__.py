@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from rollpool.local.handle import LocalModel
     from rollpool_episode.agent import Agent
     from rollpool_episode.command import Command
+    from rollpool_episode.episode import Episode, Seat
     from rollpool_episode.errors import InfrastructureError
     from rollpool_episode.harness import Harness, HarnessContext
     from rollpool_episode.marks import group_reward, metric, reward, stop, tool
     from rollpool_episode.mcpserver import MCPServer
+    from rollpool_episode.rubric import Rubric
     from rollpool_episode.runtime import Runtime, Sandbox
     from rollpool_episode.samples import Sample, Samples
     from rollpool_episode.settings import Tokens
@@ -32,6 +34,7 @@ __all__ = [
     "AsyncPool",
     "Command",
     "Elastic",
+    "Episode",
     "Harness",
     "HarnessContext",
     "Image",
@@ -44,6 +47,7 @@ __all__ = [
     "Sample",
     "Samples",
     "Sandbox",
+    "Seat",
     "State",
     "Task",
     "Taskset",
@@ -65,10 +69,12 @@ _HOMES = {
     "rollpool.local.handle": ["LocalModel"],
     "rollpool_episode.agent": ["Agent"],
     "rollpool_episode.command": ["Command"],
+    "rollpool_episode.episode": ["Episode", "Seat"],
     "rollpool_episode.errors": ["InfrastructureError"],
     "rollpool_episode.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.marks": ["group_reward", "metric", "reward", "stop", "tool"],
     "rollpool_episode.mcpserver": ["MCPServer"],
+    "rollpool_episode.rubric": ["Rubric"],
     "rollpool_episode.runtime": ["Runtime", "Sandbox"],
     "rollpool_episode.samples": ["Sample", "Samples"],
     "rollpool_episode.settings": ["Tokens"],

@@ -28,6 +28,8 @@ _NOT_SAMPLING = {
     "stream": "replies are recorded whole",
     "n": "ask for more rollouts instead",
 }
+OPERATIONAL = ("base_url", "api_key_env", "headers", "session_header", "retries", "limits")
+"""Fields that may change while a run is continued."""
 
 T = TypeVar("T")
 Retryable = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout"]
@@ -62,6 +64,7 @@ class Agent(BaseModel):
     sandbox: Sandbox | None = None
     replay: Literal["tolerant", "strict"] = "tolerant"
     tokens: bool | Tokens = False
+    trainable: bool | None = None  # By default the run's own agent is, and no other seat.
     train_helpers: bool = False
     timeouts: dict[Timed, Seconds] = {}
     retries: dict[Retryable, Annotated[int, Field(ge=0)]] = {}

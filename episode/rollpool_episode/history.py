@@ -6,6 +6,7 @@ from typing import Any
 from rollpool_episode import jsontext
 from rollpool_protocol.events import (
     ROOT,
+    SEAT_SHIFT,
     Call,
     Event,
     Interrupted,
@@ -13,6 +14,7 @@ from rollpool_protocol.events import (
     Outcome,
     Overrun,
     Replayed,
+    Seated,
     ToolIntent,
     ToolRun,
 )
@@ -22,6 +24,7 @@ Message = dict[str, Any]
 
 class History:
     __slots__ = (
+        "aside",
         "bodies",
         "calls",
         "earlier_calls",
@@ -43,6 +46,7 @@ class History:
         self.intents: list[ToolIntent] = []
         self.interruptions: list[Interrupted] = []
         self.overruns: list[Overrun] = []
+        self.aside: list[Seated | Interrupted] = []  # What the other seats' logs are made from.
         self.played: list[int] = []  # The calls of the last attempt, in order.
         self.earlier_calls = 0  # Calls numbered below this were made by earlier attempts.
         self.last_turn: Call | None = None  # The last of `played` that is no helper call.
@@ -81,11 +85,15 @@ class History:
             self._play(event.call)
         elif isinstance(event, ToolIntent):
             self.intents.append(event)
+        elif isinstance(event, Seated):
+            self.aside.append(event)
         else:
+            self.aside.append(event)
             self.interruptions.append(event)
             # If its reply was lost with the worker, the call's number will go to another.
-            if event.overrun is not None and event.overrun.call < len(self.calls):
-                self.overruns.append(event.overrun)
+            overrun = event.overrun
+            if overrun and not overrun.position >> SEAT_SHIFT and overrun.call < len(self.calls):
+                self.overruns.append(overrun)
 
     def path(self, node: int) -> list[int]:
         """The nodes from the root down to this one."""

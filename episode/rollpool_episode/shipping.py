@@ -10,9 +10,19 @@ from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.folders import Skill, read_skills
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
+from rollpool_episode.seating import seats_of
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
+
+
+class Packed(msgspec.Struct, frozen=True):
+    """An agent, packed as in a parcel's own fields."""
+
+    agent: bytes
+    harness: bytes | None
+    runtime: bytes | None
+    skills: list[Skill]
 
 
 class Parcel(msgspec.Struct, frozen=True):
@@ -29,6 +39,7 @@ class Parcel(msgspec.Struct, frozen=True):
     class_versions: dict[str, str] = {}  # For each class sent by value, the hash of its pickle.
     runtime: bytes | None = None
     skills: list[Skill] = []
+    seats: dict[str, Packed] = {}
 
 
 def pack(
@@ -53,24 +64,35 @@ def pack(
         return data
 
     code = add(pickler, task_class, f"the task class {task_class.__name__}")
-    pickled, modules = {}, pickler.modules
-    for field in ("harness", "runtime"):
-        if not isinstance(part := getattr(agent, field), str):
-            pickler = Pickler(bindings)
-            pickled[field] = add(pickler, part, f"the {field}")
-            modules |= pickler.modules
+    modules = pickler.modules
+
+    def pack_agent(agent: Agent) -> Packed:
+        pickled = {}
+        for field in ("harness", "runtime"):
+            if not isinstance(part := getattr(agent, field), str):
+                pickler = Pickler(bindings)
+                pickled[field] = add(pickler, part, f"the {field}")
+                modules.update(pickler.modules)
+        plain = jsontext.encode(agent.model_dump(exclude=set(pickled)))
+        harness, runtime = pickled.get("harness"), pickled.get("runtime")
+        return Packed(plain, harness, runtime, read_skills(agent.skills))
+
+    main, others = pack_agent(agent), seats_of(taskset, agent)
+    seats = {seat: pack_agent(other) for seat, other in others.items()}
+    shown = tuple((seat, jsontext.encode(public_fields(other))) for seat, other in others.items())
     return Parcel(
-        labels=Labels(name, jsontext.encode(public_fields(agent))),
+        labels=Labels(name, jsontext.encode(public_fields(agent)), shown),
         python=_python(),
         taskset_hash=taskset_hash,
         code=code,
-        agent=jsontext.encode(agent.model_dump(exclude=set(pickled))),
-        harness=pickled.get("harness"),
+        agent=main.agent,
+        harness=main.harness,
         modules=sources.collect(modules, roots),
         roots=roots,
         class_versions=versions,
-        runtime=pickled.get("runtime"),
-        skills=read_skills(agent.skills),
+        runtime=main.runtime,
+        skills=main.skills,
+        seats=seats,
     )
 
 
@@ -82,9 +104,10 @@ def unpack_code(parcel: Parcel) -> tuple[Taskset[Task], type[Task]]:
     return taskset_class.model_construct(**settings), unpickler.load()
 
 
-def unpack_agent(parcel: Parcel) -> Agent:
-    fields = jsontext.decode(parcel.agent)
-    for field, data in (("harness", parcel.harness), ("runtime", parcel.runtime)):
+def unpack_agent(parcel: Parcel, seat: str | None = None) -> Agent:
+    packed = parcel if seat is None else parcel.seats[seat]
+    fields = jsontext.decode(packed.agent)
+    for field, data in (("harness", packed.harness), ("runtime", packed.runtime)):
         if data is not None:
             _prepare(parcel)
             fields[field] = Unpickler(data, parcel.class_versions, settle=False).load()

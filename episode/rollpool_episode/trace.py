@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from rollpool_episode import jsontext, tokenlog
 from rollpool_episode.history import History, Message, text_of
+from rollpool_episode.seating import MAIN, events_of
 from rollpool_episode.transcript import (
     BranchMessage,
     CallRecord,
@@ -46,6 +47,7 @@ class Labels(msgspec.Struct, frozen=True):
 
     taskset: str
     agent: bytes  # JSON.
+    seats: tuple[tuple[str, bytes], ...] = ()  # The other seats' names and agents.
 
 
 class Trace:
@@ -55,6 +57,8 @@ class Trace:
     """
 
     format = FORMAT
+    seat = MAIN
+    _whole: tuple[WireTask, Labels, Outcome] | None = None  # Kept if there are other seats.
 
     def __init__(
         self,
@@ -79,6 +83,8 @@ class Trace:
         self.timing: dict[str, float] = outcome.timing
         self.artifacts: dict[str, Artifact] = outcome.artifacts
         self._row, self._agent, self._log = task.row, labels.agent, log
+        if outcome.seats:
+            self._whole = task, labels, outcome
 
     @cached_property
     def task(self) -> dict[str, Any]:
@@ -150,6 +156,27 @@ class Trace:
         from rollpool_episode.samples import samples_of
 
         return samples_of(self)
+
+    @cached_property
+    def seats(self) -> "dict[str, Trace]":
+        """The other agents that took part, by name, each with the trace of its own side."""
+        if self._whole is None:
+            return {}
+        (task, labels, whole), seats = self._whole, {}
+        for name, agent in labels.seats:
+            if (part := whole.seats.get(name)) is None:
+                continue
+            reward = part.reward
+            if reward is None and jsontext.decode(agent)["trainable"]:
+                reward = self.reward
+            outcome = Outcome(self.status, part.stop_reason, self.error, tip=part.tip)
+            outcome.artifacts = part.artifacts
+            if self.status == "ok":
+                outcome.reward, outcome.rewards = reward, part.rewards
+            history = History([*events_of(name, self._history.aside), outcome])
+            seats[name] = Trace(task, Labels(self.taskset, agent), self.attempts, outcome, history)
+            seats[name].seat = name
+        return seats
 
     def __repr__(self) -> str:
         result = f"reward={self.reward}" if self.error is None else f"error={self.error.kind!r}"

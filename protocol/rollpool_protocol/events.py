@@ -19,6 +19,8 @@ Flaw = Literal["missing_ids", "inconsistent_ids", "bad_logprobs", "bad_experts",
 ROOT = -1
 """The parent of a conversation's first message."""
 NO_CALL = -1
+SEAT_SHIFT = 56
+"""The bits of an overrun's position from here up are the number of its seat, 0 for the main one."""
 
 
 class Failure(msgspec.Struct, frozen=True, gc=False):
@@ -70,6 +72,16 @@ class Sampled(msgspec.Struct, frozen=True, array_like=True, gc=False):
     versions: list[tuple[int, int]]  # Policy versions, each with how many tokens it sampled.
     flaw: Flaw | None = None  # Why they must not be trained on.
     experts: Experts | None = None
+
+
+class SeatOutcome(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """How it went for a seat other than the main one."""
+
+    stop_reason: str
+    tip: int
+    reward: float | None = None  # None if it has no rewards of its own.
+    rewards: dict[str, float] = {}
+    artifacts: dict[str, Artifact] = {}
 
 
 class _Event(msgspec.Struct, array_like=True, gc=False):
@@ -141,9 +153,17 @@ class Outcome(_Event, tag=6):
     timing: dict[str, float] = {}
     tip: int | None = None  # The last node of the main conversation.
     artifacts: dict[str, Artifact] = {}
+    seats: dict[str, SeatOutcome] = {}
 
 
-Event = Node | Call | Replayed | ToolIntent | ToolRun | Interrupted | Outcome
+class Seated(_Event, tag=20):
+    """An event of a seat other than the main one. Each seat has its own tree and numbers."""
+
+    seat: str
+    event: "Event"
+
+
+Event = Node | Call | Replayed | ToolIntent | ToolRun | Interrupted | Outcome | Seated
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_chunk = msgspec.msgpack.Decoder(list[Event]).decode
