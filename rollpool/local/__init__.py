@@ -10,6 +10,6 @@ A request passes through the modules in this order:
     toolcalls  text to content and tool calls
     reply      all of it in the API's shapes
 
-`launch` runs the server as a child process, and `handle` is the public way to do so. Importing them,
-or this package, loads nothing heavy.
+`launch` runs the server as a child process, and `handle` is the public way to do so. Importing
+them, or this package, loads nothing heavy.
 """

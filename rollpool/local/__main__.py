@@ -16,6 +16,12 @@ from rollpool_protocol.errors import UsageError
 
 @click.command()
 @click.argument("model")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="There is no authentication, so go beyond loopback only on a private network.",
+)
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: any free one.")
 @click.option(
     "--max-batch",
@@ -31,9 +37,9 @@ from rollpool_protocol.errors import UsageError
 )
 @click.option("--parent", type=int, hidden=True, help="Report in JSON, and end with this process.")
 def main(
-    model: str, port: int, max_batch: int, max_model_len: int | None, parent: int | None
+    model: str, host: str, port: int, max_batch: int, max_model_len: int | None, parent: int | None
 ) -> None:
-    """Serve MODEL, a Hugging Face name or a folder, on 127.0.0.1. Prints its URL when ready."""
+    """Serve MODEL, a Hugging Face name or a folder. Prints its URL when ready."""
     if parent is not None:
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     key = os.environ.pop(KEY_VARIABLE, "")
@@ -46,7 +52,7 @@ def main(
 
     try:
         require_extra()
-        listener = _listen(port)
+        listener = _listen(host, port)
         print(f"Loading {model}", file=sys.stderr)
         # Imported late: they take seconds, and read the environment set above.
         from rollpool.local.engine import Engine
@@ -61,7 +67,7 @@ def main(
             print(json.dumps({"error": str(error)}), file=out)
         sys.exit(2)
 
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
     with Engine(network, max_batch=max_batch) as engine:
         print(f"Serving {model} on {network.placement}", file=sys.stderr)
         # Connections that come before the loop runs wait in the listener's backlog.
@@ -69,12 +75,13 @@ def main(
         asyncio.run(Server(model, engine, prompter, key).serve(listener))
 
 
-def _listen(port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise UsageError(
-            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+            f"cannot listen on {host}, port {port}: {error.strerror}. "
             "Leave out --port to take any free one."
         ) from None
 
