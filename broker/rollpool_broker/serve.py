@@ -1,6 +1,7 @@
 """Running a broker until it is told to stop. `python -m` starts an embedded pool's own."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -13,8 +14,10 @@ import uvloop
 
 from rollpool_broker.journal import Journal
 from rollpool_broker.server import BrokerServer
+from rollpool_protocol.address import published, reachable
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.heap import keep_heap_trimmable
+from rollpool_protocol.keys import Key
 from rollpool_protocol.process import raise_file_limit
 from rollpool_protocol.sockets import LIVENESS_S
 
@@ -27,15 +30,21 @@ def serve(
     liveness_s: float = LIVENESS_S,
     log_memory_bytes: int = LOG_MEMORY_BYTES,
     on_ready: Callable[[BrokerServer], None] = lambda server: None,
+    key: Key | None = None,
+    address_file: Path | None = None,
 ) -> None:
     async def main() -> None:
-        server = BrokerServer(address, journal, liveness_s, log_memory_bytes)
+        server = BrokerServer(address, journal, liveness_s, log_memory_bytes, key)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         gc.freeze()
         gc.set_threshold(50_000)  # Rollouts come and go by the thousand, and leave no cycles.
-        on_ready(server)
-        await server.stopped
+        with contextlib.ExitStack() as stack:
+            stack.callback(server.stop)
+            if address_file is not None:
+                stack.enter_context(published(reachable(server.address), str(address_file)))
+            on_ready(server)
+            await server.stopped
 
     raise_file_limit()
     keep_heap_trimmable()

@@ -10,12 +10,16 @@ from rollpool_broker.core import BrokerCore
 from rollpool_broker.effects import Disconnected, Received, Refuse, Send, Stimulus, Tick, Warn
 from rollpool_broker.journal import Journal
 from rollpool_broker.records import Record
+from rollpool_broker.report import pool_status
+from rollpool_broker.roles import NEEDS_FULL_KEY, screen
 from rollpool_broker.spool import Spilled, Spool
 from rollpool_protocol import log
 from rollpool_protocol.errors import PoolError
 from rollpool_protocol.heap import trim_heap
+from rollpool_protocol.keys import Key
 from rollpool_protocol.link import Listener
 from rollpool_protocol.sockets import PULSE_S, ListenSocket
+from rollpool_protocol.status import PoolStatus
 
 _TICK_S = 0.1
 _TRIM_EVERY_S = 10.0
@@ -25,7 +29,12 @@ _PROBE_DELAY_S = 0.005
 
 class BrokerServer(ListenSocket):
     def __init__(
-        self, address: str, journal: Journal | None, liveness_s: float, log_memory_bytes: int
+        self,
+        address: str,
+        journal: Journal | None,
+        liveness_s: float,
+        log_memory_bytes: int,
+        key: Key | None = None,
     ) -> None:
         self._journal = journal
         self._core = BrokerCore(secrets.randbits(62), liveness_s, journal is not None, os.getpid())
@@ -33,13 +42,16 @@ class BrokerServer(ListenSocket):
         self._listener = Listener(Spilled.read)
         if journal is not None:
             self._core.restore(self._spilling(journal.read()), time.monotonic())
-        super().__init__(address, liveness_s)
+        super().__init__(address, liveness_s, key)
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pulse_every_s = min(PULSE_S, liveness_s / 10)
         self._next_pulse = self._next_trim = 0.0
         self._probe_due = False
         self._loop.set_exception_handler(self._on_exception)
         self._loop.call_soon(self._tick)
+
+    def status(self) -> PoolStatus:
+        return pool_status(self._core.ledger, os.getpid())
 
     def stop(self, error: BaseException | None = None) -> None:
         if self.stopped.done():
@@ -58,8 +70,12 @@ class BrokerServer(ListenSocket):
         error = context.get("exception")
         self.stop(error if isinstance(error, Exception) else PoolError(context["message"]))
 
-    def _on_frame(self, peer: str, frame: bytes) -> None:
-        messages = self._listener.on_frame(peer, frame)
+    def _on_frame(self, peer: str, frame: bytes, trusted: bool) -> None:
+        ledger = self._core.ledger
+        known = peer in ledger.workers or peer in ledger.clients or peer in ledger.nodes
+        messages = self._listener.on_frame(peer, frame, known)
+        if messages and not trusted and (messages := screen(ledger, peer, messages)) is None:
+            self._listener.refuse(peer, NEEDS_FULL_KEY)
         if messages is None:
             self._handle(Disconnected(peer))
         elif messages:

@@ -7,6 +7,9 @@ from rollpool_protocol.errors import ProtocolError
 from rollpool_protocol.session import Gap, Kind, Session, control_frame, parse_frame
 from rollpool_protocol.wire import Message
 
+# What is held, all together, for peers that have not yet said who they are.
+STRANGERS_BYTES = 32 << 20
+
 
 class Endpoint(Protocol):
     """A client, worker or supervisor, as its link sees it."""
@@ -90,8 +93,9 @@ class Listener:
         self._sessions: dict[str, Session] = {}
         self._has_output: dict[str, Session] = {}
         self._control: list[tuple[str, bytes]] = []
+        self._strangers: set[str] = set()  # Those in the middle of a message.
 
-    def on_frame(self, peer: str, data: bytes) -> list[Message] | None:
+    def on_frame(self, peer: str, data: bytes, known: bool = True) -> list[Message] | None:
         """The messages that a frame completes, or None if it has ended the peer's session."""
         session = self._sessions.get(peer)
         try:
@@ -104,6 +108,10 @@ class Listener:
             elif frame.session < session.id:
                 return []
             messages = session.receive(frame)
+            if not session.partial_bytes:
+                self._strangers.discard(peer)
+            elif not known:
+                self._bound_strangers(peer)
         except Gap:
             self._control.append((peer, control_frame(Kind.RESET, frame.session)))
             self.forget(peer)
@@ -127,6 +135,20 @@ class Listener:
     def forget(self, peer: str) -> None:
         self._sessions.pop(peer, None)
         self._has_output.pop(peer, None)
+        self._strangers.discard(peer)
+
+    def _bound_strangers(self, latest: str) -> None:
+        """The one that holds most gives way, so that it cannot keep an honest peer out."""
+        self._strangers.add(latest)
+        held = {peer: self._sessions[peer].partial_bytes for peer in self._strangers}
+        if sum(held.values()) > STRANGERS_BYTES:
+            largest = max(held, key=lambda peer: (held[peer], peer == latest))
+            if held[largest] > STRANGERS_BYTES:
+                raise ProtocolError(f"a greeting is over the limit of {STRANGERS_BYTES:,} bytes")
+            if largest == latest:
+                raise Gap
+            self._control.append((largest, control_frame(Kind.RESET, self._sessions[largest].id)))
+            self.forget(largest)
 
     def pulse(self) -> None:
         for session in self._sessions.values():

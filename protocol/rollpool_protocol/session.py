@@ -95,6 +95,11 @@ class Session:
         self._pulse = True
 
     @property
+    def partial_bytes(self) -> int:
+        """Of a message that has not yet arrived whole."""
+        return len(self._parts)
+
+    @property
     def has_output(self) -> bool:
         return bool(self._waiting or self._unsent or self._pulse)
 

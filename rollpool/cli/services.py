@@ -1,4 +1,4 @@
-"""`rollpool broker`, `rollpool worker` and `rollpool status`."""
+"""`rollpool broker`, `worker`, `status` and `keygen`."""
 
 from __future__ import annotations
 
@@ -7,17 +7,42 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rollpool.cli import http as http_flag
 from rollpool.cli import options
-from rollpool_protocol.address import is_local
+from rollpool_protocol.address import is_local, resolve_bind
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import printable
 
 if TYPE_CHECKING:
+    from rollpool_broker.server import BrokerServer
     from rollpool_worker.node.settings import Elastic
 
 _broker_option = click.option(
-    "--broker", required=True, type=options.address, help="tcp://HOST:PORT or ipc://PATH."
+    "--broker",
+    required=True,
+    type=options.address,
+    help="tcp://HOST:PORT, ipc://PATH, or file://PATH for a broker's --address-file.",
 )
+key_option = click.option(
+    "--key", metavar="FILE", help="A key from `rollpool keygen`.  [default: $ROLLPOOL_KEY]"
+)
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--worker-of",
+    metavar="KEY",
+    help="Write a key for the workers of this key's pool. It cannot submit work or read runs.",
+)
+def keygen(file: Path, worker_of: str | None) -> None:
+    """Write a new private key file.
+
+    Whoever holds a full key can run code on the pool's workers.
+    """
+    from rollpool_protocol.keys import new_key, read_key, write_key
+
+    write_key(new_key() if worker_of is None else read_key(worker_of).for_worker(), file)
 
 
 @click.command()
@@ -31,6 +56,12 @@ _broker_option = click.option(
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep a journal in this folder, so that a restart loses nothing.",
+)
+@key_option
+@click.option(
+    "--address-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the address here, for peers that are given file://PATH.",
 )
 @click.option(
     "--liveness",
@@ -50,23 +81,42 @@ _broker_option = click.option(
 @click.option(
     "--insecure",
     is_flag=True,
-    help="Listen beyond loopback. Whoever can connect can then run code on the workers.",
+    help="Listen beyond loopback with no key. Whoever connects can run code on the workers.",
 )
-def broker(bind: str, state: Path | None, liveness: float, log_memory: int, insecure: bool) -> None:
+@http_flag.option("/healthz and /metrics")
+def broker(
+    bind: str,
+    http: str | None,
+    state: Path | None,
+    key: str | None,
+    address_file: Path | None,
+    liveness: float,
+    log_memory: int,
+    insecure: bool,
+) -> None:
     """Queue rollouts, and hand them to workers."""
     from rollpool_broker.serve import serve
+    from rollpool_protocol.keys import find_key
 
-    if not (is_local(bind) or insecure):
+    bind, found = resolve_bind(bind), find_key(key)
+    if not (found or is_local(bind) or insecure):
         raise UsageError(
             f"{bind} can be reached from other machines, and whoever connects can run code on "
-            "the workers. Bind to 127.0.0.1 or an ipc:// path, or pass --insecure on a network "
-            "that you trust."
+            "the workers. Give --key a file from `rollpool keygen`, bind to 127.0.0.1 or an ipc:// "
+            "path, or pass --insecure on a network that you trust."
         )
-    serve(bind, state, liveness, log_memory, lambda server: click.echo(server.address))
+    start_http = http_flag.prepare(http)
+
+    def on_ready(server: BrokerServer) -> None:
+        click.echo(server.address)
+        start_http(server)
+
+    serve(bind, state, liveness, log_memory, on_ready, key=found, address_file=address_file)
 
 
 @click.command()
 @_broker_option
+@key_option
 @options.workers_option
 @options.capacity_option
 @options.memory_limit_option
@@ -84,25 +134,38 @@ def broker(bind: str, state: Path | None, liveness: float, log_memory: int, inse
     metavar="SECONDS",
     help="Replace a worker whose event loop is blocked for this long.  [default: 30]",
 )
-def worker(broker: str, workers: Elastic | None, memory_limit: int | None, **given: Any) -> None:
+@http_flag.option("/healthz")
+def worker(
+    broker: str,
+    http: str | None,
+    key: str | None,
+    workers: Elastic | None,
+    memory_limit: int | None,
+    **given: Any,
+) -> None:
     """Run this machine's workers for a broker."""
+    from rollpool_protocol.keys import find_key
     from rollpool_worker.node.serve import serve
     from rollpool_worker.node.settings import NodeSettings, sized
 
     chosen = {name: value for name, value in given.items() if value is not None}
-    serve(broker, NodeSettings(workers=sized(workers), memory_limit_bytes=memory_limit, **chosen))
+    settings = NodeSettings(workers=sized(workers), memory_limit_bytes=memory_limit, **chosen)
+    found, start_http = find_key(key), http_flag.prepare(http)
+    serve(broker, settings, found, lambda: start_http(None))
 
 
 @click.command()
 @_broker_option
+@key_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(broker: str, as_json: bool) -> None:
+def status(broker: str, key: str | None, as_json: bool) -> None:
     """Show a broker's workers and runs."""
     import json
 
     from rollpool.client.status import fetch_status
+    from rollpool_protocol.keys import find_key
 
-    report = fetch_status(broker)
+    report = fetch_status(broker, find_key(key))
     if as_json:
         click.echo(json.dumps(report))
         return

@@ -10,7 +10,9 @@ from rollpool.client.embedded import Embedded
 from rollpool.client.jobs import JobTable
 from rollpool.client.mailbox import Mailbox
 from rollpool_protocol import log, wire
+from rollpool_protocol.address import FILE
 from rollpool_protocol.errors import PoolError
+from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
 from rollpool_protocol.status import PoolStatus
 from rollpool_worker.node.settings import NodeSettings
@@ -19,6 +21,7 @@ CONNECT_S = 10.0
 PATIENCE_S = 300.0
 _EMBEDDED_START_S = 120.0
 _WARN_AFTER_S = 5.0
+_REBUFFED_S = 3.0
 _CHECK_S = 0.25
 _GOODBYE_S = 2.0
 
@@ -28,6 +31,7 @@ class Remote:
     address: str
     run: str | None
     patience_s: float
+    key: Key | None = None
 
 
 class Connection:
@@ -44,7 +48,7 @@ class Connection:
         self._news = asyncio.Event()
         self._status: PoolStatus | None = None
         self._ever_welcomed = self._said_goodbye = False
-        self._away_s = self._unattended_s = 0.0
+        self._away_s = self._unattended_s = self._rebuffed_s = 0.0
         self._dial()
         run = target.run if isinstance(target, Remote) else None
         self.named = run is not None
@@ -131,7 +135,8 @@ class Connection:
         else:
             self._embedded = Embedded(self._target)
             self._address = self._embedded.address
-        self._socket = DialSocket(self._address, self._id)
+        key = self._target.key if isinstance(self._target, Remote) else None
+        self._socket = DialSocket(self._address, self._id, key)
 
     def _check(self) -> None:
         """Counts checks, not seconds: time in which the loop was blocked proves nothing."""
@@ -148,20 +153,29 @@ class Connection:
         if self.core.is_welcome and self._socket.down_since is None:
             return
         self._away_s += _CHECK_S
-        if not self._ever_welcomed:
-            limit = _EMBEDDED_START_S if self._embedded else min(CONNECT_S, self._patience_s)
-            text = (
-                f"no broker answered at {self._address} in {limit:g} s. Check the address, or "
-                f"start one with: rollpool broker --bind {self._address}"
-            )
-        else:
-            limit, why = self._patience_s, self._socket.link.last_words
+        self._rebuffed_s = self._rebuffed_s + _CHECK_S if self._socket.rebuffed else 0.0
+        limit, advice = self._patience_s, self._socket.diagnosis()
+        if self._ever_welcomed:
+            why = self._socket.link.last_words
             text = f"the broker at {self._address} has been away for {self._away_s:.0f} s"
             text += f": {why}" if why else ""
-            if self._away_s == _WARN_AFTER_S:
-                log.warning(text)
+        else:
+            if self._embedded:
+                limit = _EMBEDDED_START_S
+            elif self._socket.rebuffed and self._away_s >= _REBUFFED_S:
+                limit = self._away_s
+            elif not self._address.startswith(FILE):  # A file is waited for.
+                limit = min(CONNECT_S, limit)
+            text = f"no broker answered at {self._address} in {min(limit, self._away_s):g} s"
+            advice = advice or (
+                f"Check the address, or start one with: rollpool broker --bind {self._address}"
+            )
+        text += f". {advice}" if advice else ""
         if self._away_s >= limit:
             self.fail(PoolError(text))
+        elif self._ever_welcomed or self._address.startswith(FILE):
+            if self._away_s == _WARN_AFTER_S or self._rebuffed_s == _REBUFFED_S:
+                log.warning(text)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self.error is None and not condition():

@@ -8,6 +8,7 @@ import uvloop
 
 from rollpool_protocol import wire
 from rollpool_protocol.errors import PoolError
+from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
 
 _PATIENCE_S = 5.0
@@ -31,21 +32,21 @@ class _Inquirer:
         pass
 
 
-def fetch_status(address: str) -> dict[str, Any]:
+def fetch_status(address: str, key: Key | None = None) -> dict[str, Any]:
     async def ask() -> wire.StatusReply | str:
-        inquirer, socket = _Inquirer(), DialSocket(address, new_peer_id())
+        inquirer, socket = _Inquirer(), DialSocket(address, new_peer_id(), key)
         socket.link.attach(inquirer)
         try:
             return await asyncio.wait_for(inquirer.answers.get(), _PATIENCE_S)
+        except TimeoutError:
+            advice = socket.diagnosis() or "Check the address."
+            raise PoolError(
+                f"no broker answered at {address} in {_PATIENCE_S:g} s. {advice}"
+            ) from None
         finally:
             socket.close()
 
-    try:
-        answer = uvloop.run(ask())
-    except TimeoutError:
-        raise PoolError(
-            f"no broker answered at {address} in {_PATIENCE_S:g} s. Check the address."
-        ) from None
+    answer = uvloop.run(ask())
     if isinstance(answer, str):
         raise PoolError(f"the broker at {address} refuses this client: {answer}")
     status: dict[str, Any] = msgspec.to_builtins(answer.status)

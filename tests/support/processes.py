@@ -48,6 +48,7 @@ class Cluster:
 
     def __init__(self, folder):
         self.folder, self.address, self._started = folder, None, []
+        self.key = None  # For `status`.
         self.log = folder / "cluster.log"
 
     def start(self, command, **options):
@@ -71,7 +72,7 @@ class Cluster:
         return self.start(command, **options)
 
     def status(self):
-        return fetch_status(self.address)
+        return fetch_status(self.address, self.key)
 
     def workers(self, count):
         def joined():

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.keys import Key
 from rollpool_worker.node.resources import cpu_limit
 
 # Three ways to ask a worker to leave. SIGTERM, the third, gives it the node's grace period.
@@ -77,6 +78,7 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     capacity: int
     memory_limit_bytes: int
     grace_s: float
+    key: Key | None = None
 
     @property
     def board_path(self) -> Path:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container
 
 from rollpool_protocol import log, wire
 from rollpool_protocol.errors import PoolError
+from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
 from rollpool_worker.board import BEAT_S, announce_closing
 from rollpool_worker.node import reaping, resources
@@ -46,10 +47,12 @@ class Supervisor:
         folder: str,
         settings: NodeSettings,
         own_children: Callable[[], Container[int]] = tuple,
+        key: Key | None = None,
     ) -> None:
         """`folder` is private to the node and goes with it. `own_children` are the caller's."""
         self._id, self._broker, self._folder = new_peer_id(), broker, folder
         self._settings, self._own_children = settings, own_children
+        self._key = None if key is None else key.for_worker()
         self._loop = asyncio.get_running_loop()
         reaping.adopt_orphans()
         self._forker = Forker(folder, self._on_news)
@@ -63,11 +66,11 @@ class Supervisor:
         self._quarantine_needed_at = self._reported_at = 0.0
         self._exits: deque[wire.WorkerExited] = deque(maxlen=64)
         self._failed_starts = 0
-        self._warned_absent = False
+        self._warned_of: str | None = None
         self._kill_at = math.inf
         self._error: PoolError | None = None
         self._empty = asyncio.Event()
-        self._socket = DialSocket(broker, self._id)
+        self._socket = DialSocket(broker, self._id, self._key)
         self._socket.link.attach(self)
 
     async def run(self) -> None:
@@ -103,7 +106,7 @@ class Supervisor:
     # For the link.
 
     def greet(self) -> wire.Message:
-        self._warned_absent = False
+        self._warned_of = None
         # The broker may have missed these, and takes no harm from hearing one twice.
         for exit in self._exits:
             self._loop.call_soon(self._socket.link.send, exit)
@@ -145,9 +148,11 @@ class Supervisor:
         down_since = self._socket.down_since
         if down_since is not None:
             self._demand = wire.Demand(0, self._demand.quarantines)
-            if now - down_since > _ABSENT_BROKER_S and not self._warned_absent:
-                self._warned_absent = True
-                log.warning(f"no broker answers at {self._broker}; still trying")
+            # It goes on trying even so: a tunnel with no broker behind it hangs up the same way.
+            due = self._socket.rebuffed or now - down_since > _ABSENT_BROKER_S
+            if due and (why := self._socket.diagnosis()) != self._warned_of:
+                self._warned_of = why
+                log.warning(f"no broker answers at {self._broker}; still trying. {why}".strip())
         self._adjust()
 
     def _adjust(self) -> None:
@@ -181,6 +186,7 @@ class Supervisor:
                 capacity=settings.capacity,
                 memory_limit_bytes=self._memory_limit_bytes,
                 grace_s=settings.grace_s,
+                key=self._key,
             )
             self._workers[spec.id] = Watch(spec, time.monotonic())
             self._forker.fork(spec)
