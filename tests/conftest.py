@@ -8,7 +8,7 @@ from support.processes import Cluster
 
 # No test may reach a real model server, or send it a real key.
 for name in list(os.environ):
-    if name.startswith(("OPENAI_", "ANTHROPIC_")):
+    if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLPOOL_KEY")):
         del os.environ[name]
 
 

@@ -14,6 +14,7 @@ from rollpool_episode.errors import complaints
 from rollpool_episode.harness import Harness
 from rollpool_episode.runtime import Runtime
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.keys import find_key
 from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
 
 Pairs = tuple[tuple[str, str], ...]
@@ -53,6 +54,7 @@ class Flags:
     capacity: int | None
     memory_limit: int | None
     broker: str | None
+    key: str | None
     priority: float
     out: Path | None
     rerun_errors: bool
@@ -131,6 +133,8 @@ class Flags:
 
     def target(self) -> Remote | NodeSettings:
         if self.broker is None:
+            if self.key is not None:
+                raise UsageError("--key goes with --broker. A run's own pool needs none.")
             return NodeSettings(
                 workers=sized(self.workers),
                 capacity=self.capacity or CAPACITY,
@@ -140,4 +144,4 @@ class Flags:
             raise UsageError(
                 "with --broker, give --workers, --capacity and --memory-limit to `rollpool worker`."
             )
-        return Remote(self.broker, None, PATIENCE_S)
+        return Remote(self.broker, None, PATIENCE_S, find_key(self.key))

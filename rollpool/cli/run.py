@@ -7,6 +7,7 @@ import click
 
 from rollpool.cli import options
 from rollpool.cli.options import pairs_option
+from rollpool.cli.services import key_option
 
 _COUNT = click.IntRange(1)
 
@@ -94,6 +95,7 @@ _COUNT = click.IntRange(1)
 @options.capacity_option
 @options.memory_limit_option
 @click.option("--broker", type=options.address, help="Use this broker's workers instead.")
+@key_option
 @click.option(
     "--priority",
     type=options.Number(0, min_open=True),

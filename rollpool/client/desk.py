@@ -1,6 +1,7 @@
 """What both kinds of pool do, on the event loop that holds the connection."""
 
 import asyncio
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +15,20 @@ from rollpool.client.singles import Singles
 from rollpool.client.stream import Item, Stream
 from rollpool_protocol.address import parse_address
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.keys import find_key
 from rollpool_worker.node.settings import NodeSettings
 
 
-def remote(address: str, run: str | None, patience: float) -> Remote:
+def remote(
+    address: str, run: str | None, patience: float, key: str | os.PathLike[str] | None = None
+) -> Remote:
     if not isinstance(address, str):
         raise UsageError(f"an address is text, such as tcp://HOST:PORT, not {address!r}")
     if run is not None and not (isinstance(run, str) and run and run.isprintable()):
         raise UsageError(f"a run's name must be printable text, not {run!r}")
     if not (isinstance(patience, int | float) and patience > 0):
         raise UsageError(f"patience must be a positive number of seconds, not {patience!r}")
-    return Remote(parse_address(address), run, patience)
+    return Remote(parse_address(address), run, patience, find_key(key))
 
 
 class Desk:

@@ -1,6 +1,7 @@
 """The pool for `async` code."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, Self
@@ -38,14 +39,22 @@ class PoolBase:
         self._opening = threading.Lock()
 
     @classmethod
-    def connect(cls, address: str, *, run: str | None = None, patience: float = PATIENCE_S) -> Self:
+    def connect(
+        cls,
+        address: str,
+        *,
+        key: str | os.PathLike[str] | None = None,
+        run: str | None = None,
+        patience: float = PATIENCE_S,
+    ) -> Self:
         """A pool that uses a running broker.
 
+        `key` is a file from `rollpool keygen`, by default the one that ROLLPOOL_KEY names.
         A run with a name outlives this process. `patience` is how many seconds to wait for a
         broker that has gone away, or for a first worker.
         """
         pool = cls()
-        pool._target = remote(address, run, patience)
+        pool._target = remote(address, run, patience, key)
         return pool
 
 

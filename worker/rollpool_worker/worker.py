@@ -51,7 +51,7 @@ class Worker:
         self._drained = asyncio.Event()
         self._dismissed = asyncio.Event()
         self._status = 0
-        self._socket = DialSocket(spec.broker, spec.id)
+        self._socket = DialSocket(spec.broker, spec.id, spec.key)
         hello = wire.WorkerHello(
             node=spec.node,
             host=socket.gethostname(),
