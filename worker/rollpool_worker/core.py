@@ -1,5 +1,6 @@
 """A worker's side of the protocol: what it holds, and what the broker has yet to hear. No I/O."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -7,6 +8,8 @@ from typing import Protocol
 from rollpool_protocol import wire
 from rollpool_protocol.events import Event, Outcome, encode_chunk
 from rollpool_protocol.link import Dialer
+from rollpool_protocol.status import ServerStatus
+from rollpool_worker.gate import Gate
 
 
 class Attempt:
@@ -16,16 +19,20 @@ class Attempt:
         "asking",
         "base",
         "events",
+        "homes",
         "lease",
         "outcome",
         "phase",
         "sent",
+        "server",
         "storing",
         "tokens",
     )
 
-    def __init__(self, lease: int, base: int) -> None:
+    def __init__(self, lease: int, base: int, server: str = "") -> None:
         self.lease = lease
+        self.server = server  # The model server that the broker chose for it.
+        self.homes: dict[str, object] | None = None  # Those that it is using, by route.
         self.base = self.sent = base  # Positions in the rollout's whole log.
         self.events: list[Event] = []
         self.phase = wire.Phase.RUNNING
@@ -51,6 +58,9 @@ class WorkerCore:
         self._link, self._host, self._hello = link, host, hello
         self._jobs: dict[int, wire.JobReady | wire.JobFailed | None] = {}
         self._changed: dict[int, Attempt] = {}
+        self._gates: weakref.WeakValueDictionary[str, Gate] = weakref.WeakValueDictionary()
+        self._steered: dict[str, Gate] = {}  # Those with a policy are kept for jobs to come.
+        self._servers: list[ServerStatus] = []
         self._welcomed = self._leaving = False
         link.attach(self)
 
@@ -60,6 +70,16 @@ class WorkerCore:
         if capacity != self._hello.capacity:
             self._hello.capacity = capacity
             self._link.send(wire.Grant(capacity))
+
+    def gate(self, run: str) -> Gate:
+        if (gate := self._gates.get(run)) is None:
+            gate = self._gates[run] = Gate(run, self._obey)
+        return gate
+
+    def report_servers(self, servers: list[ServerStatus]) -> None:
+        if servers != self._servers:
+            self._servers = servers
+            self._send(wire.ServerReport(servers))
 
     def report_job(self, report: wire.JobReady | wire.JobFailed) -> None:
         if report.job in self._jobs:
@@ -135,7 +155,9 @@ class WorkerCore:
     def receive(self, message: wire.Message) -> None:
         match message:
             case wire.Assign():
-                started = self.attempts[message.lease] = Attempt(message.lease, message.events)
+                started = self.attempts[message.lease] = Attempt(
+                    message.lease, message.events, message.server
+                )
                 self._host.start(started, message)
             case wire.Settled():
                 for lease in message.leases:
@@ -158,11 +180,16 @@ class WorkerCore:
                     self._host.close_job(message.job)
             case wire.WorkerWelcome():
                 self._catch_up(message.events_held)
+                ended = {run: wire.Policy(run) for run in self._steered}
+                for policy in (ended | {p.run: p for p in message.policies}).values():
+                    self._steer(policy)
+            case wire.Policy():
+                self._steer(message)
             case wire.Goodbye():
                 self._host.dismissed(None)
 
     def _catch_up(self, events_held: dict[int, int]) -> None:
-        self._welcomed = True
+        self._welcomed, self._servers = True, []
         for report in self._jobs.values():
             if report is not None:
                 self._send(report)
@@ -178,6 +205,15 @@ class WorkerCore:
             for _ in attempt.asking or ():
                 self._send(wire.AskPermit(lease))
         self._link.wake()
+
+    def _steer(self, policy: wire.Policy) -> None:
+        gate = self._steered[policy.run] = self.gate(policy.run)
+        if not policy.serial:
+            del self._steered[policy.run]
+        gate.apply(policy)
+
+    def _obey(self, policy: wire.Policy) -> None:
+        self._send(wire.InForce(policy.run, policy.serial))
 
     def _touch(self, attempt: Attempt) -> None:
         self._changed[attempt.lease] = attempt

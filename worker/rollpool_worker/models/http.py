@@ -1,4 +1,4 @@
-"""POST over kept-alive HTTP/1.1 connections, parsed by llhttp.
+"""Requests over kept-alive HTTP/1.1 connections, parsed by llhttp.
 
 A general client spends more on one call than the pool spends on a whole rollout, so model calls
 use this: no redirects, cookies or compression, and a request head that is built once.
@@ -8,8 +8,9 @@ import asyncio
 import base64
 import socket
 import ssl
+from collections.abc import Coroutine
 from functools import cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import httptools
@@ -136,7 +137,7 @@ class Origin:
         self._loop = asyncio.get_running_loop()
         self._idle: list[_Connection] = []
 
-    def head(self, target: str, headers: dict[str, str]) -> bytes:
+    def head(self, target: str, headers: dict[str, str], method: str = "POST") -> bytes:
         """The start of every request to a path. `post` adds the length."""
         url, proxy = self._url, self._proxy
         fields = {"Host": url.netloc}
@@ -145,11 +146,16 @@ class Origin:
             fields |= _proxy_headers(proxy)
         overridden = {name.lower() for name in headers}
         fields = {name: text for name, text in fields.items() if name.lower() not in overridden}
-        return _head(f"POST {target}", fields | headers)
+        return _head(f"{method} {target}", fields | headers)
 
-    async def post(self, head: bytes, body: bytes, limit: int) -> Response:
+    def post(self, head: bytes, body: bytes, limit: int) -> Coroutine[Any, Any, Response]:
         """Cancelling closes the connection, which is what tells a server to stop generating."""
-        request = b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body)
+        return self._ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body), limit)
+
+    def get(self, head: bytes, limit: int) -> Coroutine[Any, Any, Response]:
+        return self._ask(head + b"\r\n", limit)
+
+    async def _ask(self, request: bytes, limit: int) -> Response:
         connection = self._take_idle()
         while True:
             reused = connection is not None

@@ -1,0 +1,120 @@
+"""`pool.updating` and `pool.reroute`, on the event loop that holds the connection."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+from pydantic import ValidationError
+
+from rollpool.client.connection import Connection
+from rollpool.client.thread import LoopThread
+from rollpool_episode.agent import Agent, route_of
+from rollpool_protocol import log
+from rollpool_protocol.errors import UsageError
+
+_WARN_AFTER_S = 60.0
+
+
+class Update:
+    """One use of `updating`."""
+
+    def __init__(
+        self, version: int, wait: bool, model: str | None, cache_salt: bool, agent: Agent | None
+    ) -> None:
+        if type(version) is not int or not 0 <= version < 1 << 31:
+            raise UsageError(f"version must be a whole number from 0, not {version!r}")
+        if model is not None and not (isinstance(model, str) and model and model.isprintable()):
+            raise UsageError(f"model must be the name that the server knows, not {model!r}")
+        for name, flag in (("wait", wait), ("cache_salt", cache_salt)):
+            if not isinstance(flag, bool):
+                raise UsageError(f"{name} must be True or False, not {flag!r}")
+        self._version, self._wait, self._model, self._salted = version, wait, model, cache_salt
+        self._trained = None if agent is None else _checked(agent).model
+        self._holding = self._ended = False
+
+    @contextlib.asynccontextmanager
+    async def in_loop(self, connection: Connection) -> AsyncIterator[None]:
+        begun = done = False
+        try:
+            await self._begin(connection)
+            begun = True
+            yield
+            done = True
+        finally:
+            self._end(connection, begun, done)
+
+    @contextlib.contextmanager
+    def from_thread(self, connection: Connection, thread: LoopThread) -> Iterator[None]:
+        begun = done = False
+
+        async def end() -> None:
+            self._end(connection, begun, done)
+
+        try:
+            thread.call(lambda: self._begin(connection))
+            begun = True
+            yield
+            done = True
+        finally:
+            # A pool that has failed or closed holds nothing, and must not hide the block's error.
+            if connection.error is None:
+                thread.call(end)
+
+    async def _begin(self, connection: Connection) -> None:
+        connection.mailbox.drain()  # What was submitted before counts among the run's agents.
+        if connection.error is not None:
+            raise connection.error
+        if not self._ended:  # A Ctrl-C can come that early.
+            connection.core.policy.hold(self._wait, self._trained, self._model is not None)
+            self._holding = True
+            await _obeyed(connection, f"the update to version {self._version}")
+
+    def _end(self, connection: Connection, begun: bool, done: bool) -> None:
+        holding, self._holding, self._ended = self._holding, False, True
+        if holding and done:
+            connection.core.policy.commit(self._version, self._model, self._salted)
+        elif holding:
+            connection.core.policy.abandon(begun)
+
+
+async def reroute(connection: Connection, agent: Agent, base_url: str | list[str]) -> None:
+    route, _ = route_of(_checked(agent).model, agent.base_url)
+    if not base_url:
+        raise UsageError("name at least one model server")
+    try:
+        urls = Agent(model=agent.model, base_url=base_url).base_url
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UsageError(f"base_url cannot be used: {cause}") from None
+    connection.core.policy.reroute(route, [urls] if isinstance(urls, str) else urls)
+    await _obeyed(connection, "the change of servers")
+
+
+async def _obeyed(connection: Connection, what: str) -> None:
+    """Workers answer or are given up, and a broker that stays away fails the connection."""
+    policy, news = connection.core.policy, asyncio.Event()
+    serial = policy.serial
+    text = f"{what} has waited {_WARN_AFTER_S:g} s for running model calls, or for a worker"
+    warning = asyncio.get_running_loop().call_later(_WARN_AFTER_S, log.warning, text)
+
+    def wake(*_: object) -> None:
+        news.set()
+
+    policy.listeners.add(wake)
+    connection.on_failure.add(wake)
+    try:
+        while connection.error is None and policy.in_force < serial:
+            news.clear()
+            await news.wait()
+    finally:
+        warning.cancel()
+        policy.listeners.discard(wake)
+        connection.on_failure.discard(wake)
+    if connection.error is not None:
+        raise connection.error
+
+
+def _checked(agent: Agent) -> Agent:
+    if not isinstance(agent, Agent):
+        raise UsageError(f"an agent must be an rp.Agent, not {type(agent).__name__}")
+    return agent

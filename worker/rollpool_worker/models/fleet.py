@@ -1,0 +1,126 @@
+"""The model servers that a worker uses: how loaded and how healthy each is."""
+
+import asyncio
+import contextlib
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import urlsplit
+
+from rollpool_protocol.status import ServerStatus, server_name
+from rollpool_worker.models.http import Broken, Origin, TooLarge, Unreachable
+from rollpool_worker.models.limiter import Limiter
+
+_FAILURES_IN_A_ROW = 3
+_FIRST_PROBE_S, _LONGEST_PROBE_GAP_S, _PROBE_S = 0.5, 10.0, 5.0
+_PROBE_BYTES = 1 << 20
+_SMOOTHING = 0.1
+
+
+class Server:
+    """One base URL, shared by all the jobs that name it."""
+
+    def __init__(self, url: str, origin: Origin) -> None:
+        self.name, self.origin = server_name(url), origin
+        self.healthy = True
+        self.has_rivals = False  # Otherwise it is called regardless, which is probe enough.
+        self.in_flight = 0
+        self.latency_s = 0.0
+        self.limiter: Limiter | None = None
+        self.probe_at = 0.0
+        self._failures = 0
+        self._probe_gap_s = _FIRST_PROBE_S
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    @property
+    def load(self) -> int:
+        return self.in_flight + len(self._waiting)
+
+    @property
+    def full(self) -> bool:
+        return self.limiter is not None and self.load >= self.limiter.limit
+
+    async def wait_for_room(self) -> None:
+        """On return the call counts as in flight."""
+        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._let_in()
+        try:
+            await turn
+        except BaseException:
+            if turn.done() and not turn.cancelled():
+                self.release()
+            else:
+                with contextlib.suppress(ValueError):
+                    self._waiting.remove(turn)
+            raise
+
+    def release(self) -> None:
+        self.in_flight -= 1
+        if self._waiting:
+            self._let_in()
+
+    def answered(self, seconds: float) -> None:
+        self.healthy, self._failures, self._probe_gap_s = True, 0, _FIRST_PROBE_S
+        self.latency_s += (seconds - self.latency_s) * (_SMOOTHING if self.latency_s else 1)
+
+    def failed(self, surely_dead: bool) -> None:
+        # A probe does not reset the count, so one more failure undoes it.
+        self._failures += 1
+        if self.healthy and (surely_dead or self._failures >= _FAILURES_IN_A_ROW):
+            self.healthy = False
+            self._probe_later()
+
+    async def probe(self) -> None:
+        """Any answer short of a server error will do, so no key is sent."""
+        head = self.origin.head(f"{urlsplit(self.name).path.rstrip('/')}/models", {}, "GET")
+        with contextlib.suppress(Unreachable, Broken, TooLarge, TimeoutError):
+            async with asyncio.timeout(_PROBE_S):
+                status = (await self.origin.get(head, _PROBE_BYTES)).status
+                self.healthy |= status < 500 or status == 501
+        if not self.healthy:
+            self._probe_later()
+
+    def status(self) -> ServerStatus:
+        limit = None if self.limiter is None else self.limiter.limit
+        load = self.in_flight, len(self._waiting)
+        return ServerStatus(self.name, self.healthy, *load, limit, round(self.latency_s, 3))
+
+    def _probe_later(self) -> None:
+        self.probe_at = time.monotonic() + self._probe_gap_s
+        self._probe_gap_s = min(2 * self._probe_gap_s, _LONGEST_PROBE_GAP_S)
+
+    def _let_in(self) -> None:
+        while self._waiting and self.limiter and self.in_flight < self.limiter.limit:
+            if not (turn := self._waiting.popleft()).done():
+                self.in_flight += 1
+                turn.set_result(None)
+
+
+class Fleet:
+    def __init__(self, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
+        self._spawn = spawn
+        self._origins: dict[tuple[str, str], Origin] = {}
+        self._servers: weakref.WeakValueDictionary[str, Server] = weakref.WeakValueDictionary()
+
+    def origin(self, scheme: str, netloc: str) -> Origin:
+        if (scheme, netloc) not in self._origins:
+            self._origins[scheme, netloc] = Origin(scheme, netloc)
+        return self._origins[scheme, netloc]
+
+    def server(self, url: str) -> Server:
+        if (server := self._servers.get(url)) is None:
+            server = self._servers[url] = Server(url, self.origin(*urlsplit(url)[:2]))
+        return server
+
+    def tend(self) -> list[ServerStatus]:
+        """Close idle connections, start the probes that are due, and say how things stand."""
+        for origin in self._origins.values():
+            origin.close_idle()
+        servers, now = list(self._servers.values()), time.monotonic()
+        for server in servers:
+            if server.has_rivals and not server.healthy and server.probe_at <= now:
+                server.probe_at = now + 2 * _PROBE_S
+                self._spawn(server.probe())
+        return [server.status() for server in servers]

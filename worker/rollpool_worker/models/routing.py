@@ -1,0 +1,218 @@
+"""Admitting each try of a model call: when it may go, to which server, and at which version."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+from rollpool_episode.agent import Agent, route_of
+from rollpool_worker.core import Attempt
+from rollpool_worker.dialects.form import Json
+from rollpool_worker.faults import Fault
+from rollpool_worker.gate import Gate
+from rollpool_worker.models.fleet import Fleet, Server
+from rollpool_worker.models.limiter import Limiter
+
+T = TypeVar("T")
+_GROUPS_REMEMBERED = 4096
+
+
+class Caller(Protocol):
+    """The rollout on whose behalf a call is made."""
+
+    id: str
+    group_id: str
+    model_timeout_s: float
+    attempt: Attempt
+
+    def permit(self) -> Awaitable[None] | None: ...
+    def return_permit(self, tokens: int) -> None: ...
+
+
+class Ticket(Generic[T]):
+    """One try. It holds a permit, a place at its server, and the trainer's next update."""
+
+    __slots__ = (
+        *("_caller", "_changes", "_cuts", "_era", "_gate", "_started"),
+        *("overrides", "server", "target", "version"),
+    )
+
+    def __init__(self, caller: Caller, server: Server, target: T, gate: Gate | None) -> None:
+        self.server, self.target = server, target
+        self.version = None if gate is None else gate.version
+        """At its start. None if that is not known, or the model is not being trained."""
+        self.overrides: Json | None = None
+        self._caller, self._gate = caller, gate
+        self._era, self._changes = 0 if gate is None else gate.enter(), 0
+        self._cuts = 0 if server.limiter is None else server.limiter.cuts
+        self._started = time.monotonic()
+
+    def stamp(self, settings: Json) -> None:
+        """Put the version's model name and cache salt into a request."""
+        if self.overrides:
+            settings.update(self.overrides)
+
+    def answered(self) -> None:
+        """The server is done with it, so a later update cannot touch it."""
+        if (gate := self._gate) is not None:
+            self._gate, self._changes = None, gate.leave(self._era)
+
+    @property
+    def steady(self) -> bool:
+        """Once answered: whether the weights stood still all the while."""
+        return not self._changes
+
+    def version_of(self, aborted: bool) -> int | None:
+        """Of its tokens. A trainer aborts running calls before it changes the weights."""
+        return self.version if self._changes <= aborted else None
+
+    def served(self, read: int, written: int) -> None:
+        server, seconds = self.server, time.monotonic() - self._started
+        server.answered(seconds)
+        if server.limiter is not None and self.steady:
+            server.limiter.served(self._cuts, server.in_flight, seconds, read, written)
+
+    def refused(self, status: int) -> bool:
+        """For a passing refusal. True if the next try will meet less load, so this one is free."""
+        if status >= 500:
+            self.server.failed(surely_dead=False)
+        if (limiter := self.server.limiter) is None or status not in (429, 503, 529):
+            return False
+        eased = limiter.limit > 1 or limiter.cuts != self._cuts
+        limiter.refused(self._cuts)
+        return eased
+
+    def close(self, tokens: int) -> None:
+        self.answered()
+        self.server.release()
+        self._caller.return_permit(tokens)
+
+
+class Router(Generic[T]):
+    def __init__(
+        self, agent: Agent, fleet: Fleet, gate: Gate, policy: str | None, target: Callable[[str], T]
+    ) -> None:
+        """`policy` is the model of the job's agent, or None if this one is not trained with it.
+
+        `target` makes what the caller needs in order to reach a base URL.
+        """
+        self._agent, self._fleet, self._gate, self._policy = agent, fleet, gate, policy
+        self._make_target = target
+        self._route, _ = route_of(agent.model, agent.base_url)
+        self._own_urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
+        self._urls: list[str] = []
+        self._targets: dict[Server, T] = {}
+        self._groups: dict[str, Server] = {}
+        self._follow_policy()
+
+    @property
+    def spares(self) -> int:
+        """How many servers a call can move on to."""
+        return len(self._targets) - 1
+
+    def has_other_than(self, server: Server) -> bool:
+        return any(other.healthy and other is not server for other in self._targets)
+
+    async def admit(self, caller: Caller, avoid: Server | None = None) -> Ticket[T]:
+        """Raises Fault. The caller must close the ticket."""
+        while True:
+            if self._followed is not self._gate.policy:
+                self._follow_policy()
+            if self._held:
+                await self._next_policy()
+                continue
+            if self._pinned is not None and self._trained and self._gate.policy.serial:
+                self.insist([self._gate.version])
+            server = self._choose(caller, avoid) if self.spares else next(iter(self._targets))
+            was_healthy = server.healthy
+            if self._agent.adaptive_concurrency and server.full:
+                await server.wait_for_room()
+            else:
+                server.in_flight += 1
+            try:
+                if waiting := caller.permit():
+                    await waiting
+            except BaseException:
+                server.release()
+                raise
+            if self._followed is self._gate.policy and server.healthy >= was_healthy:
+                gate = self._gate if self._trained else None
+                ticket = Ticket(caller, server, self._targets[server], gate)
+                ticket.overrides = self._overrides
+                return ticket
+            server.release()  # Things changed while it waited.
+            caller.return_permit(0)
+
+    def insist(self, versions: Iterable[int | None]) -> None:
+        """Raises Fault if the agent asks for one version, and any of these is another."""
+        if (pinned := self._pinned) is not None:
+            for version in versions:
+                if version != pinned:
+                    found = "an unknown version" if version is None else f"version {version}"
+                    raise Fault(
+                        "model",
+                        f"the agent insists on policy_version={pinned}, and {found} is being "
+                        "served. Evaluate between two updates.",
+                        "policy_version",
+                    )
+
+    @property
+    def _pinned(self) -> int | None:
+        return self._agent.policy_version
+
+    def _follow_policy(self) -> None:
+        agent, gate = self._agent, self._gate
+        self._followed = policy = gate.policy
+        self._trained = gate.covers(self._policy)
+        self._held = self._trained and policy.held
+        self._overrides: Json = {}
+        if self._trained and policy.model is not None and agent.model == self._policy:
+            self._overrides["model"] = policy.model
+        if self._trained and policy.salt is not None:
+            own = agent.sampling.get("cache_salt")
+            self._overrides["cache_salt"] = f"{own}-{policy.salt}" if own else policy.salt
+        if (urls := policy.routes.get(self._route) or self._own_urls) != self._urls:
+            self._urls = urls
+            self._targets = {self._fleet.server(url): self._make_target(url) for url in urls}
+            self._groups = {id: s for id, s in self._groups.items() if s in self._targets}
+            for server in self._targets:
+                server.has_rivals |= bool(self.spares)
+                if agent.adaptive_concurrency and server.limiter is None:
+                    server.limiter = Limiter()
+
+    async def _next_policy(self) -> None:
+        changed = asyncio.Event()
+        self._gate.waiting.add(changed.set)
+        try:
+            await changed.wait()
+        finally:
+            self._gate.waiting.discard(changed.set)
+
+    def _choose(self, caller: Caller, avoid: Server | None) -> Server:
+        """A rollout keeps its server for the prefix cache. `avoid` is for one try only."""
+        usable = [server for server in self._targets if server.healthy] or list(self._targets)
+        attempt, group = caller.attempt, caller.group_id
+        if attempt.homes is None:
+            attempt.homes = {}
+        home = attempt.homes.get(self._route)
+        if not isinstance(home, Server) or home not in usable:
+            # The broker sees all workers' load and groups, so its choice goes first.
+            placed = [server for server in usable if server.name == attempt.server]
+            home = attempt.homes[self._route] = self._home_of(group, placed or usable)
+        others = [server for server in usable if server is not avoid]
+        return _lightest(others, group) if home is avoid and others else home
+
+    def _home_of(self, group: str, servers: list[Server]) -> Server:
+        home = self._groups.pop(group, None)
+        if home is None or home not in servers:
+            home = _lightest(servers, group)
+        self._groups[group] = home
+        if len(self._groups) > _GROUPS_REMEMBERED:
+            del self._groups[next(iter(self._groups))]
+        return home
+
+
+def _lightest(servers: list[Server], group: str) -> Server:
+    """Every worker breaks a tie the same way, which tends to keep the group together."""
+    return min(servers, key=lambda s: (s.load, hashlib.sha256((group + s.name).encode()).digest()))
