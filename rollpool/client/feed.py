@@ -1,46 +1,66 @@
-"""Drawing tasks from a taskset, off the event loop, and only as fast as they are needed."""
+"""Drawing tasks from tasksets, off the event loop, and only as fast as they are needed."""
 
 import asyncio
 import inspect
-import itertools
 import queue
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sized
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 from rollpool.client.mailbox import Mailbox
 from rollpool.client.packages import Package, make_package
-from rollpool.client.plan import Plan
+from rollpool_episode.agent import Agent
 from rollpool_episode.rows import encode_task
-from rollpool_episode.task import taskset_name
+from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_protocol.errors import UsageError
 
-_MOST_AHEAD = 64
+T = TypeVar("T")
+Load = Callable[[Taskset[Task]], Iterable[Any]]
+"""A taskset's tasks, whichever way its `load` is written. A collection stays one."""
 
 
-class Drawn(NamedTuple):
-    task_index: int
-    rollout_indexes: list[int]
-    package: Package
-    row: bytes | UsageError
+class _Stopped(Exception):
+    pass
 
 
-class Feed:
+class Packer:
+    """Makes one taskset's tasks ready for the wire."""
+
+    def __init__(self, taskset: Taskset[Task], agent: Agent) -> None:
+        self._taskset, self._agent = taskset, agent
+        self._packages: dict[type, Package] = {}
+
+    def package(self, task: Task) -> Package:
+        cls = type(task)
+        if (package := self._packages.get(cls)) is None:
+            package = self._packages[cls] = make_package(self._taskset, cls, self._agent)
+        return package
+
+    def row(self, task: Task) -> bytes | UsageError:
+        limits = self.package(task).limits
+        try:
+            return encode_task(task, limits)
+        except UsageError as error:
+            return error
+
+
+class Feed(Generic[T]):
+    """Runs `draw` on a thread: `ahead` items at first, then one for each `want_another`."""
+
     def __init__(
         self,
-        plan: Plan,
+        draw: Callable[[Load], Iterable[T]],
+        ahead: int,
         mailbox: Mailbox,
-        is_done: Callable[[int, int, Any], bool] | None,
-        on_task: Callable[[Drawn], None],
+        on_item: Callable[[T], None],
         on_end: Callable[[Exception | None], None],
     ) -> None:
-        self._plan, self._mailbox, self._is_done = plan, mailbox, is_done
-        self._on_task, self._on_end = on_task, on_end
+        self._draw, self._mailbox, self._on_item, self._on_end = draw, mailbox, on_item, on_end
         self._loop = asyncio.get_running_loop()
         self._credits: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
         self._awaiting: asyncio.Future[Any] | None = None
-        for _ in range(min(_MOST_AHEAD, -(-plan.concurrency // plan.rollouts))):
+        for _ in range(ahead):
             self.want_another()
         threading.Thread(target=self._run, name="rollpool-tasks", daemon=True).start()
 
@@ -56,7 +76,14 @@ class Feed:
     def _run(self) -> None:
         error: Exception | None = None
         try:
-            self._draw()
+            self._credits.get()
+            for item in self._draw(self._load):
+                self._mailbox.post(self._on_item, item)
+                self._credits.get()
+                if self._stopped:
+                    break
+        except _Stopped:
+            pass
         except Exception as raised:
             error = raised
         except BaseException as raised:
@@ -64,37 +91,23 @@ class Feed:
             error.__cause__ = raised
         self._mailbox.post(self._on_end, error)
 
-    def _draw(self) -> None:
-        plan, is_done = self._plan, self._is_done
-        packages: dict[type, Package] = {}
-        self._credits.get()
-        for index, task in enumerate(itertools.islice(self._tasks(), plan.tasks)):
-            if (package := packages.get(type(task))) is None:
-                package = packages[type(task)] = make_package(plan.taskset, type(task), plan.agent)
-            todo = [r for r in range(plan.rollouts) if not (is_done and is_done(index, r, task))]
-            if todo:
-                row: bytes | UsageError
-                try:
-                    row = encode_task(task, package.limits)
-                except UsageError as error:
-                    row = error
-                self._mailbox.post(self._on_task, Drawn(index, todo, package, row))
-                self._credits.get()
-            if self._stopped:
-                return
-
-    def _tasks(self) -> Iterator[Any]:
-        tasks: object = self._plan.taskset.load()
+    def _load(self, taskset: Taskset[Task]) -> Iterable[Any]:
+        tasks: object = taskset.load()
         if inspect.isawaitable(tasks):
             tasks = self._on_loop(tasks)
         if isinstance(tasks, AsyncIterable):
-            return self._async_tasks(tasks)
+            tasks = self._async_tasks(tasks)
         if not isinstance(tasks, Iterable):
-            name = taskset_name(self._plan.taskset)
+            name = taskset_name(taskset)
             raise UsageError(f"load() of {name} must return or yield tasks, not {tasks!r}")
-        if isinstance(tasks, Sized) and self._plan.on_size is not None:
-            self._mailbox.post(self._plan.on_size, len(tasks))
-        return iter(tasks)
+        return tasks if isinstance(tasks, Sized) else self._until_stopped(tasks)
+
+    def _until_stopped(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """`draw` may pass over many tasks for each one that it yields."""
+        for task in tasks:
+            yield task
+            if self._stopped:
+                raise _Stopped
 
     def _async_tasks(self, tasks: AsyncIterable[Any]) -> Iterator[Any]:
         iterator, end = aiter(tasks), object()

@@ -26,6 +26,7 @@ class Plan:
     id_prefix: str | None = None
     is_done: Callable[[int, int, Task], bool] | None = None
     on_size: Callable[[int], None] | None = None  # Told how many tasks there are, if that is known.
+    on_group_rewards: Callable[[], None] | None = None  # Told before any such trace comes.
 
     def __post_init__(self) -> None:
         require_types(self.taskset, self.agent)
@@ -34,16 +35,20 @@ class Plan:
             value = getattr(self, name)
             if value is None and name in ("tasks", "token_budget"):
                 continue
-            if not isinstance(value, int) or not least <= value < 1 << 62:
-                raise UsageError(f"{name} must be a whole number from {least}, not {value!r}")
+            check_whole(name, value, least)
         if self.requests_per_minute is not None:
-            _check_positive("requests_per_minute", self.requests_per_minute)
+            check_positive("requests_per_minute", self.requests_per_minute)
+
+
+def check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or not least <= value < 1 << 62:
+        raise UsageError(f"{name} must be a whole number from {least}, not {value!r}")
 
 
 def check_priority(priority: float) -> None:
-    _check_positive("priority", priority)
+    check_positive("priority", priority)
 
 
-def _check_positive(name: str, value: float) -> None:
+def check_positive(name: str, value: float) -> None:
     if type(value) not in (int, float) or not 1e-9 <= value < math.inf:
         raise UsageError(f"{name} must be a positive number, not {value!r}")

@@ -3,10 +3,11 @@
 import itertools
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from rollpool.client.connection import Connection
 from rollpool.client.core import Entry, Stage
-from rollpool.client.delivery import make_trace
+from rollpool.client.delivery import Ended, group_step, make_trace, start_step
 from rollpool.client.jobs import OpenJob
 from rollpool.client.packages import Package, PackageCache
 from rollpool.client.plan import check_priority
@@ -16,6 +17,7 @@ from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Outcome
 
 _LONGEST_ID = 256
 Listener = Callable[[Trace | Exception], None]
@@ -43,6 +45,7 @@ class Singles:
         self._prefix = secrets.token_hex(4)
         self._count = itertools.count()
         self._held: dict[str, Single] = {}
+        self._steps: dict[Entry, Entry] = {}
 
     def prepare(
         self,
@@ -63,6 +66,11 @@ class Singles:
                 raise UsageError(f"an id is 1 to {_LONGEST_ID} printable characters, not {name!r}")
         check_priority(priority)
         package = self._packages.get(taskset, type(task), agent)
+        if package.has_group_rewards and group_id is not None:
+            raise UsageError(
+                f"{type(task).__name__} has a @group_reward, and submit cannot know when a group "
+                "is whole. Use pool.run or pool.batches, or leave out group_id for a group of one."
+            )
         row, index = encode_task(task, package.limits), next(self._count)
         name = id or f"{self._prefix}-{index}"
         described = wire.WireTask(name, 0, 0, row, group_id or name, index, 0)
@@ -91,7 +99,7 @@ class Singles:
 
     def cancel(self, single: Single) -> None:
         if single.entry is not None:
-            self._core.cancel(single.entry)
+            self._core.cancel(self._steps.get(single.entry, single.entry))
 
     def release(self, single: Single) -> None:
         if (entry := single.entry) and self._core.entries.get(entry.task.id) is entry:
@@ -100,12 +108,23 @@ class Singles:
 
     def _on_done(self, entry: Entry, delivered: wire.WireTrace | Exception) -> None:
         single = self._held[entry.task.id]
-        single.job.users -= 1
-        result: Trace | Exception
         if isinstance(delivered, Exception):
-            result = delivered
+            self._settle(single, entry, delivered)
+        elif single.package.has_group_rewards and (ended := Ended(entry, delivered)).ok:
+            step = self._steps[entry] = group_step([ended], partial(self._on_scored, single, ended))
+            start_step(self._core, step, single.package.limits)
         else:
-            result = make_trace(entry.task, single.job.labels, delivered)
+            self._settle(single, entry, make_trace(entry, delivered, single.job.labels))
+
+    def _on_scored(self, single: Single, ended: Ended, verdict: Outcome | Exception) -> None:
+        self._core.release(self._steps.pop(ended.entry))
+        if isinstance(verdict, Exception):
+            self._settle(single, ended.entry, verdict)
+        else:
+            self._settle(single, ended.entry, make_trace(*ended, single.job.labels, verdict))
+
+    def _settle(self, single: Single, entry: Entry, result: Trace | Exception) -> None:
+        single.job.users -= 1
         if single.chosen_id and isinstance(result, Trace):
             single.result = result  # Held until it is read.
         else:

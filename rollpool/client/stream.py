@@ -1,23 +1,35 @@
 """One call of `run`: it keeps the pool full, and hands on traces as they finish."""
 
+import itertools
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sized
+from typing import NamedTuple
 
 from rollpool.client.bookmarks import Place
 from rollpool.client.connection import Connection
 from rollpool.client.core import Entry
-from rollpool.client.delivery import make_trace
-from rollpool.client.feed import Drawn, Feed
+from rollpool.client.delivery import Ended, make_trace
+from rollpool.client.feed import Feed, Load, Packer
+from rollpool.client.gathering import Gathering
 from rollpool.client.jobs import OpenJob
+from rollpool.client.packages import Package
 from rollpool.client.plan import Plan
 from rollpool_episode.trace import Trace
 from rollpool_protocol import wire
-from rollpool_protocol.errors import PoolError
+from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_protocol.events import Failure, Outcome
 
-STOPS_THE_RUN = ("key_refused", "quota_spent")
+STOPS_THE_RUN = ("key_refused", "quota_spent", "policy_version")
 Item = Trace | Exception | None  # None ends the stream.
+_MOST_AHEAD = 64
+
+
+class Drawn(NamedTuple):
+    task_index: int
+    rollout_indexes: list[int]
+    package: Package
+    row: bytes | UsageError
 
 
 class Stream:
@@ -46,13 +58,19 @@ class Stream:
         self._drawing = True
         self._over = False
         self._error: Exception | None = None  # Raised once what is in flight has been read.
-        self._feed = Feed(plan, connection.mailbox, source.is_done, self._on_task, self._on_end)
+        self._is_done = source.is_done
+        bookmark = f"{self._place.key}/verdict" if self._place else None
+        self._gathering = Gathering(self._core, bookmark, self._deliver, self._abort)
+        ahead = min(_MOST_AHEAD, -(-plan.concurrency // plan.rollouts))
+        self._feed = Feed(self._draw, ahead, connection.mailbox, self._on_task, self._on_end)
         connection.on_failure.add(self._abort)
 
     def advance(self, id: str) -> None:
         """The consumer has moved past a trace."""
         if entry := self._held.pop(id, None):
             self._core.release(entry)
+            if self._gathering.groups:
+                self._gathering.note_read(entry.task.group_id)
             self._fill()
 
     def cancel_group(self, group_id: str) -> None:
@@ -61,7 +79,9 @@ class Stream:
 
     def stop_drawing(self) -> None:
         self._drawing = False
-        self._drawn.clear()
+        unsent, self._drawn = self._drawn, deque()
+        for drawn in unsent:
+            self._gathering.go_without(self._group_id(drawn), len(drawn.rollout_indexes))
         self._feed.stop()
         self._fill()
 
@@ -70,6 +90,7 @@ class Stream:
         if self._over:
             return
         self._over = True
+        self._gathering.leave()
         self.stop_drawing()
         self._connection.on_failure.discard(self._abort)
         if self._place is not None and not finished:
@@ -83,8 +104,28 @@ class Stream:
         for job in self._jobs.values():
             job.users -= 1
 
+    def _draw(self, load: Load) -> Iterator[Drawn]:
+        """Runs on the feed's thread."""
+        plan, is_done, post = self._plan, self._is_done, self._connection.mailbox.post
+        packer, tasks = Packer(plan.taskset, plan.agent), load(plan.taskset)
+        if isinstance(tasks, Sized) and plan.on_size is not None:
+            post(plan.on_size, len(tasks))
+        for index, task in enumerate(itertools.islice(tasks, plan.tasks)):
+            package = packer.package(task)
+            todo = [r for r in range(plan.rollouts) if not (is_done and is_done(index, r, task))]
+            if todo:
+                yield Drawn(index, todo, package, packer.row(task))
+
+    def _group_id(self, drawn: Drawn) -> str:
+        return f"{self._prefix}-{drawn.task_index}"
+
     def _on_task(self, drawn: Drawn) -> None:
         if self._drawing:
+            if drawn.package.has_group_rewards:
+                size, limits = len(drawn.rollout_indexes), drawn.package.limits
+                self._gathering.expect(self._group_id(drawn), size, limits)
+                if self._plan.on_group_rewards is not None:
+                    self._plan.on_group_rewards()
             self._drawn.append(drawn)
             self._fill()
 
@@ -94,7 +135,9 @@ class Stream:
             self._fill()
 
     def _fill(self) -> None:
-        while self._drawn and len(self._held) < self._plan.concurrency:
+        while self._drawn and (
+            len(self._held) < self._plan.concurrency or self._group_needs_room()
+        ):
             drawn = self._drawn[0]
             rollout_index = drawn.rollout_indexes.pop(0)
             if not drawn.rollout_indexes:
@@ -105,12 +148,19 @@ class Stream:
             self.leave(finished=self._error is None)
             self._emit(self._error)
 
+    def _group_needs_room(self) -> bool:
+        """Rollouts that wait for the rest of their group must not keep that rest from starting."""
+        if not self._gathering.groups:
+            return False
+        waiting = self._gathering.waiting(self._group_id(self._drawn[0]))
+        return len(self._held) - waiting < self._plan.concurrency
+
     def _submit(self, drawn: Drawn, rollout_index: int) -> None:
         package, index = drawn.package, drawn.task_index
         if (job := self._jobs.get(package.key)) is None:
             job = self._connection.jobs.acquire(package, self._plan.priority, self._allowance)
             self._jobs[package.key] = self._by_job_id[job.id] = job
-        group_id = f"{self._prefix}-{index}"
+        group_id = self._group_id(drawn)
         row = drawn.row if isinstance(drawn.row, bytes) else b"{}"
         id = f"{group_id}-{rollout_index}"
         task = wire.WireTask(id, 0, job.id, row, group_id, index, rollout_index)
@@ -128,8 +178,12 @@ class Stream:
         if isinstance(delivered, Exception):
             self._abort(delivered)
             return
-        trace = make_trace(entry.task, self._by_job_id[entry.task.job].labels, delivered)
-        self._emit(trace)
+        trace = make_trace(entry, delivered, self._by_job_id[entry.task.job].labels)
+        if entry.task.group_id in self._gathering.groups:
+            self._gathering.add(Ended(entry, delivered))
+            self._connection.mailbox.post(self._fill)
+        else:
+            self._emit(trace)
         if self._allowance is not None:
             self._allowance.spent += trace.usage.prompt_tokens + trace.usage.completion_tokens
         # A user's stop condition may have this name too, and a named run may have lost its budget.
@@ -139,6 +193,9 @@ class Stream:
         elif trace.error is not None and trace.error.code in STOPS_THE_RUN:
             cause = trace.error.code.replace("_", " ")
             self._wind_down(f"{cause}. {trace.error.message}", cancel=True)
+
+    def _deliver(self, ended: Ended, verdict: Outcome | None) -> None:
+        self._emit(make_trace(*ended, self._by_job_id[ended.entry.task.job].labels, verdict))
 
     def _wind_down(self, reason: str, cancel: bool) -> None:
         if not isinstance(self._error, PoolError):
