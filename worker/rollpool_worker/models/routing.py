@@ -34,18 +34,23 @@ class Ticket(Generic[T]):
     """One try. It holds a permit, a place at its server, and the trainer's next update."""
 
     __slots__ = (
-        *("_caller", "_changes", "_cuts", "_era", "_gate", "_started"),
-        *("overrides", "server", "target", "version"),
+        *("_caller", "_changes", "_cuts", "_era", "_gate", "_limiter", "_started"),
+        *("eased", "overrides", "server", "target", "version"),
     )
 
-    def __init__(self, caller: Caller, server: Server, target: T, gate: Gate | None) -> None:
+    def __init__(
+        self, caller: Caller, server: Server, target: T, gate: Gate | None, adaptive: bool
+    ) -> None:
         self.server, self.target = server, target
         self.version = None if gate is None else gate.version
         """At its start. None if that is not known, or the model is not being trained."""
         self.overrides: Json | None = None
         self._caller, self._gate = caller, gate
         self._era, self._changes = 0 if gate is None else gate.enter(), 0
-        self._cuts = 0 if server.limiter is None else server.limiter.cuts
+        self.eased = False
+        """It was refused for load, and the next try will meet less."""
+        self._limiter = server.limiter if adaptive else None
+        self._cuts = 0 if self._limiter is None else self._limiter.cuts
         self._started = time.monotonic()
 
     def stamp(self, settings: Json) -> None:
@@ -70,18 +75,22 @@ class Ticket(Generic[T]):
     def served(self, read: int, written: int) -> None:
         server, seconds = self.server, time.monotonic() - self._started
         server.answered(seconds)
-        if server.limiter is not None and self.steady:
-            server.limiter.served(self._cuts, server.in_flight, seconds, read, written)
+        if self._limiter is not None and self.steady:
+            self._limiter.served(self._cuts, server.in_flight, seconds, read, written)
 
-    def refused(self, status: int) -> bool:
-        """For a passing refusal. True if the next try will meet less load, so this one is free."""
-        if status >= 500:
-            self.server.failed(surely_dead=False)
-        if (limiter := self.server.limiter) is None or status not in (429, 503, 529):
-            return False
-        eased = limiter.limit > 1 or limiter.cuts != self._cuts
-        limiter.refused(self._cuts)
-        return eased
+    def failed(self, surely_dead: bool = False) -> None:
+        self.answered()
+        if self.steady:
+            self.server.failed(surely_dead)
+
+    def refused(self, status: int) -> None:
+        """For a refusal that may pass."""
+        limiter = self._limiter
+        if limiter is not None and status in (429, 503, 529):
+            self.eased = limiter.limit > 1 or limiter.cuts != self._cuts
+            limiter.refused(self._cuts)
+        if status >= 500 and not self.eased:
+            self.failed()
 
     def close(self, tokens: int) -> None:
         self.answered()
@@ -111,11 +120,13 @@ class Router(Generic[T]):
         """How many servers a call can move on to."""
         return len(self._targets) - 1
 
-    def has_other_than(self, server: Server) -> bool:
-        return any(other.healthy and other is not server for other in self._targets)
+    def can_leave(self, server: Server) -> bool:
+        """Whether it has been given up, and another has not."""
+        return not server.healthy and any(other.healthy for other in self._targets)
 
     async def admit(self, caller: Caller, avoid: Server | None = None) -> Ticket[T]:
         """Raises Fault. The caller must close the ticket."""
+        adaptive = self._agent.adaptive_concurrency
         while True:
             if self._followed is not self._gate.policy:
                 self._follow_policy()
@@ -126,7 +137,7 @@ class Router(Generic[T]):
                 self.insist([self._gate.version])
             server = self._choose(caller, avoid) if self.spares else next(iter(self._targets))
             was_healthy = server.healthy
-            if self._agent.adaptive_concurrency and server.full:
+            if adaptive and server.full:
                 await server.wait_for_room()
             else:
                 server.in_flight += 1
@@ -138,7 +149,7 @@ class Router(Generic[T]):
                 raise
             if self._followed is self._gate.policy and server.healthy >= was_healthy:
                 gate = self._gate if self._trained else None
-                ticket = Ticket(caller, server, self._targets[server], gate)
+                ticket = Ticket(caller, server, self._targets[server], gate, adaptive)
                 ticket.overrides = self._overrides
                 return ticket
             server.release()  # Things changed while it waited.
