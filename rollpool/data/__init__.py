@@ -1,0 +1,50 @@
+"""Tasks from data files and Hugging Face datasets."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from rollpool.data import files, hub
+from rollpool.data.columns import Maker
+from rollpool_protocol.errors import UsageError
+
+T = TypeVar("T")
+
+WHOLE_BYTES = 32 << 20
+
+
+def read_tasks(
+    source: str | Path,
+    make: Callable[..., T],
+    *,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    split: str | None = None,
+    config: str | None = None,
+) -> Iterable[T]:
+    """Call `make` on each row of a file, or of the dataset `hf:OWNER/NAME`.
+
+    Its parameters name the columns, and their annotations the types. `columns` gives another name
+    for a parameter's column. A ValueError from `make` is reported with the row's file and line.
+
+    Up to 32 MiB is read and checked at once, and gives a list. More gives an iterator.
+    """
+    maker = Maker(make, columns or {})
+    if str(source).startswith(hub.PREFIX):
+        parts = hub.find(str(source), split, config)
+    elif split or config:
+        raise UsageError(
+            f"{source} is a file. Only a dataset (hf:OWNER/NAME) has a split or config."
+        )
+    else:
+        parts = [files.local(Path(source).expanduser())]
+
+    def tasks() -> Iterable[T]:
+        empty = True
+        for part in parts:
+            for where, pairs in files.records(part.name, part.fetch(), maker):
+                empty = False
+                yield maker.make(where, pairs)
+        if empty:
+            raise UsageError(f"{source} has no rows. Add at least one.")
+
+    return list(tasks()) if sum(part.size for part in parts) <= WHOLE_BYTES else tasks()

@@ -1,0 +1,149 @@
+"""From the cells of a row to the arguments of the function that makes its task."""
+
+import inspect
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from rollpool_episode.errors import complaints
+from rollpool_protocol.errors import UsageError
+
+T = TypeVar("T")
+Pairs = Iterable[tuple[str, Any]]
+
+_USUAL_NAMES = {"prompt": ("prompt", "question", "problem")}
+_NUMBERS_AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
+
+
+def tidy(name: str) -> str:
+    return " ".join(name.split()).lower()
+
+
+@dataclass(frozen=True)
+class _Column:
+    parameter: str
+    names: tuple[str, ...]  # The first that a row has is used.
+    needed: bool  # The column must be there.
+    optional: bool  # A cell may be empty.
+    type: TypeAdapter[Any]
+
+
+class Maker(Generic[T]):
+    def __init__(self, make: Callable[..., T], renamed: Mapping[str, str | Sequence[str]]) -> None:
+        self._make, self._columns, self.wants_all = make, [], False
+        for name, parameter in inspect.signature(make, eval_str=True).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.wants_all = True
+                continue
+            names = renamed.get(name) or _USUAL_NAMES.get(name, name)
+            hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+            optional = parameter.default is not parameter.empty
+            self._columns.append(
+                _Column(
+                    name,
+                    tuple(map(tidy, [names] if isinstance(names, str) else names)),
+                    needed=not optional or isinstance(renamed.get(name), str),
+                    optional=optional,
+                    # In a tuple, since a model or dataclass on its own takes no config.
+                    type=TypeAdapter(tuple[hint], config=_NUMBERS_AS_TEXT),  # type: ignore[valid-type]
+                )
+            )
+        self.names = {name for column in self._columns for name in column.names}
+        self._parameters = [column.parameter for column in self._columns]
+        if unknown := [name for name in renamed if name not in self._parameters]:
+            raise UsageError(
+                f"columns: there is no {unknown[0]!r} to map, only {', '.join(self._parameters)}."
+            )
+
+    def fits(self, names: Collection[str]) -> bool:
+        return self._missing(names) is None and not self.names.isdisjoint(names)
+
+    def advice(self, names: Collection[str]) -> str:
+        column = self._missing(names) or self._columns[0]
+        return (
+            f"One must be called {' or '.join(map(repr, column.names))}. Or say which to use with "
+            f"--set columns.{column.parameter}=NAME."
+        )
+
+    def _missing(self, names: Collection[str]) -> _Column | None:
+        lacking = (c for c in self._columns if c.needed and not any(n in names for n in c.names))
+        return next(lacking, None)
+
+    def make(self, where: str, pairs: Pairs) -> T:
+        cells: dict[str, Any] = {}
+        for name, value in pairs:
+            if (name := tidy(name)) in cells and name in self.names:
+                raise UsageError(f"{where}: two columns are called {name!r}. Rename one.")
+            cells[name] = value
+        if not self.fits(cells):
+            raise UsageError(f"{where}: the columns are {list(cells)[:20]}. {self.advice(cells)}")
+        try:
+            return self._make(**self._arguments(cells))
+        except ValidationError as error:
+            raise UsageError(f"{where}: {complaints(error)}. Mend or remove the row.") from None
+        except UsageError:
+            raise
+        except ValueError as error:
+            raise UsageError(f"{where}: {str(error).rstrip('.')}.") from None
+
+    def _arguments(self, cells: dict[str, Any]) -> dict[str, Any]:
+        arguments, used = {}, set(self._parameters)
+        for column in self._columns:
+            name = next((name for name in column.names if name in cells), "")
+            value = cells.get(name) if name else None
+            used.add(name)
+            # NaN is how pandas leaves a cell empty.
+            if value is None or value != value or value == [] or not str(value).strip():
+                if not column.optional:
+                    raise ValueError(
+                        f"the {column.parameter} is empty. Fill it in or remove the row"
+                    )
+            else:
+                arguments[column.parameter] = _convert(column, value)
+        if self.wants_all:
+            arguments |= {name: value for name, value in cells.items() if name not in used}
+        return arguments
+
+
+def _convert(column: _Column, value: Any) -> Any:
+    if not isinstance(value, str | list | dict | bytes):
+        value = json.dumps(value) if isinstance(value, bool) else str(value)
+    elif column.parameter == "prompt" and not isinstance(value, str):
+        value = _messages(value)
+    if not isinstance(value, bytes):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"this row holds something that is not text ({error})") from None
+    try:
+        return column.type.validate_python((value,))[0]
+    except ValidationError as error:
+        if isinstance(value, str):  # A table's cell holds a list or an object as JSON.
+            with suppress(ValueError, RecursionError):
+                return column.type.validate_python((json.loads(value, parse_float=str),))[0]
+        first = error.errors()[0]
+        single = first["type"] == "string_type" and len(first["loc"]) == 1
+        problem = "is not a single value" if single else f"does not fit: {first['msg']}"
+        raise ValueError(f"the {column.parameter} {problem}. It is {value!r:.60}") from None
+
+
+def _messages(value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(map(_is_message, value)):
+        raise ValueError(
+            "the prompt is neither text nor chat messages. Write messages as "
+            '[{"role": "user", "content": "..."}]'
+        )
+    # Parquet gives each message the fields of every other, as nulls.
+    return [{key: item for key, item in m.items() if item is not None} for m in value]
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("role"), str)
+        and (isinstance(value.get("content"), str | list) or bool(value.get("tool_calls")))
+    )

@@ -1,0 +1,60 @@
+"""CSV and TSV, as spreadsheets and people save them."""
+
+import csv
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TextIO
+
+from rollpool.data.columns import Maker, Pairs, tidy
+from rollpool_protocol.errors import UsageError
+
+_ROWS_ABOVE_HEADER = 20
+_CELL_CHARS = 64 << 20  # The default limit, 128 kB, is less than a long prompt.
+
+
+def table_records(name: str, file: TextIO, maker: Maker[Any]) -> Iterator[tuple[str, Pairs]]:
+    csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARS))
+    delimiter, header, above = _find_header(name, file, maker)
+    names = [*map(tidy, header)]
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{name}, line {above + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise UsageError(
+                f"{where}: this row's quotation marks do not pair up ({error}). Put the whole "
+                "cell in quotation marks, and double those inside it."
+            ) from None
+        if cells is None:
+            return
+        cells = [cell.strip() for cell in cells]
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{where}: this row has {len(cells)} cells and the header has {len(header)}. "
+                f"Put a cell that contains {delimiter!r} in quotation marks."
+            )
+        cells = (cells + [""] * len(header))[: len(header)]
+        # Files that were joined repeat their header.
+        repeated = all(tidy(a.lstrip("\ufeff")) == b for a, b in zip(cells, names, strict=True))
+        if any(cells) and not repeated:
+            yield where, zip(header, cells, strict=True)
+
+
+def _find_header(name: str, file: TextIO, maker: Maker[Any]) -> tuple[str, list[str], int]:
+    """The delimiter, the header and its line: whichever split first shows the columns needed."""
+    widest: list[str] = []
+    for number, line in enumerate(islice(file, _ROWS_ABOVE_HEADER + 1), start=1):
+        for delimiter in "\t,;|" if ".tsv" in name.lower() else ",\t;|":
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if maker.fits([*map(tidy, header)]):
+                while not header[-1].strip():  # Padding would hide a row that spills over.
+                    header.pop()
+                return delimiter, header, number
+            named = [tidy(cell)[:40] for cell in header if cell.strip()]
+            if len(widest) < min(2, len(named)):
+                widest = named
+    raise UsageError(
+        f"{name}: found no header that fits; the columns seem to be {widest[:20]}. "
+        + maker.advice(widest)
+    )

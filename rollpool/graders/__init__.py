@@ -1,0 +1,100 @@
+"""Ready-made graders. Each gives 1 or 0, and raises if the reference is unusable.
+
+Each picks one answer from the reply without looking at the reference, so listing many gains nothing.
+"""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from rollpool.graders import letters, replies
+from rollpool.graders.final_number import gives_number
+from rollpool.graders.grade import Grade
+from rollpool.graders.processes import Checker, check_call
+from rollpool.graders.programs import code
+from rollpool.graders.replies import boxed, code_block
+from rollpool_protocol.errors import UsageError
+
+__all__ = ["Grade", "boxed", "choice", "code", "code_block", "exact", "math", "number", "regex"]
+
+_MOST_MATH_CHARS = 2000
+_WRAPPERS = [("**", "**"), ("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("`", "`")]
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*+")
+_equivalence = Checker("rollpool.graders.equivalence")
+_patterns = Checker("rollpool.graders.patterns")
+
+
+def exact(reply: str, answer: str) -> float:
+    """Whether the reply is the answer, its thinking and surrounding whitespace aside."""
+    return float(_given(answer) in (reply.strip(), replies.spoken(reply).strip()))
+
+
+def number(reply: str, answer: str | float) -> float:
+    """Whether the reply's final number equals the answer exactly."""
+    return float(gives_number(reply, str(answer)))
+
+
+def choice(reply: str, answer: str, choices: Sequence[str] = ()) -> float:
+    """Whether the reply picks the letter `answer` alone, or the text of that one of `choices`."""
+    letter = answer.strip().strip("().").upper()
+    if letter not in list(ascii_uppercase[: len(choices) or None]):
+        raise ValueError(f"the answer {answer[:60]!r} is not the letter of a choice, such as B")
+    return float(letters.picked(reply, choices) == letter)
+
+
+def regex(reply: str, pattern: str, *, timeout: float = 3) -> Grade:
+    """Whether the whole reply matches, within `timeout` seconds of CPU time. This blocks."""
+    check_call("regex", timeout)
+    try:
+        re.compile(pattern := _given(pattern))
+    except re.error as error:
+        raise ValueError(f"{pattern[:60]!r} is not a regular expression: {error}") from None
+    if not (text := replies.spoken(reply).strip()):
+        return Grade(0)
+    return _patterns.grade(text, pattern, timeout=timeout)
+
+
+def math(reply: str, answer: str, *, timeout: float = 3) -> Grade:
+    """Whether the reply's final answer is equivalent, within `timeout` seconds of CPU time.
+
+    `answer` is LaTeX, or a worked solution that ends in a box. This blocks.
+    """
+    check_call("math", timeout)
+    _require_math_verify()
+    in_box = boxed(answer)
+    wanted = _given(_unwrapped(answer if in_box is None else in_box))
+    given = _unwrapped(replies.stated(reply)[: 2 * _MOST_MATH_CHARS])
+    if given == wanted or not 0 < len(given) <= _MOST_MATH_CHARS:
+        return Grade(given == wanted)
+    if _INTEGER.fullmatch(given) and _INTEGER.fullmatch(wanted):
+        return Grade(0)
+    return _equivalence.grade(given, wanted, timeout=timeout)
+
+
+def _given(reference: str) -> str:
+    if not reference.strip():  # It would reward an empty reply.
+        raise ValueError("the answer is empty")
+    return reference.strip()
+
+
+def _unwrapped(text: str) -> str:
+    before = None
+    while text != before:
+        before, text = text, text.strip()
+        if not text.endswith(("..", r"\right.")):
+            text = text.removesuffix(".")
+        for left, right in _WRAPPERS:
+            inner = text[len(left) : -len(right)]
+            if text.startswith(left) and text.endswith(right) and left not in inner:
+                text = inner
+        if text.count("**") == 1:  # The bold began before "the answer is".
+            text = text.removesuffix("**")
+    return text
+
+
+@functools.cache
+def _require_math_verify() -> None:
+    if importlib.util.find_spec("math_verify") is None:
+        raise UsageError("grading mathematics needs an extra: pip install 'rollpool[math]'")

@@ -1,0 +1,105 @@
+"""Find the number that a reply gives as its answer.
+
+One number is chosen without looking at the reference, so a reply gains nothing by listing many.
+"""
+
+import re
+from fractions import Fraction
+
+from rollpool.graders.numerals import NUMERAL, only_number, plain, value_of
+from rollpool.graders.replies import braced, spoken
+
+_MARKER = re.compile(
+    r"(?P<box>\\(?:boxed|fbox) ?\{)|(?P<tag><answer>)|(?<!#)####(?!#)"
+    r"|\banswer[* ]{0,4}(?:is\b|[:=]|(?:would|will|should|must) be\b|(?=\n))",
+    re.IGNORECASE,
+)
+_TAG = re.compile(r"</?answer>", re.IGNORECASE)
+_LEAD_IN = re.compile(
+    r"(?:[\s:*_`$€£~≈\"]|\\[(\[]|\\(?:text|textbf|mathbf)\{|about|approximately|exactly)*+"
+)
+# What shows that a number after a marker only opens a calculation or a numbered heading.
+_CALCULATION = re.compile(
+    r"(?: ?[a-z%]{1,20}+)? *+(?:[-+*/x\u00d7÷·]|\\times|\\cdot|\\div) *+[$€£(]?[0-9]"
+)
+_HEADING = re.compile(r"[0-9]{1,2}[.)] [^\n]")
+_HEDGE = re.compile(r"[*$]*+,? or [*$-]*+[0-9]")
+
+_SENTENCE_ENDS = re.compile(r"(?<=[.!?])\s++|(?<![:\s*])[* \r]*+\n\s*+")
+_ASIDE = re.compile(
+    r"[\W_]*+(?:(?:to|let's|let us|let me|we can|quick|sanity) )?"
+    r"(?:(?:double[- ])?check(?:ing)?|verif(?:y|ying|ication)|confirm|indeed|note"
+    r"|(?:this|that) (?:checks|is because))\b",
+    re.IGNORECASE,
+)
+_CONCLUSION = re.compile(r"=|\b(?:so|therefore|thus|hence|total|finally)\b", re.IGNORECASE)
+_BOLD = re.compile(r"\*\*([^*\n]++)\*\*(?!:)")
+_LABEL = re.compile(r"step\b|[0-9]{1,2}[.)] ", re.IGNORECASE)
+# A reply that is cut off often ends on one of these.
+_STEP_NUMBER = re.compile(r"^[#* ]{0,8}step [0-9]{1,3}(?=[:.)*]|$)", re.IGNORECASE | re.MULTILINE)
+_PARENTHESES = re.compile(r"\([^()]*+\)")
+_DIGIT = re.compile(r"[0-9]")
+
+
+def gives_number(reply: str, answer: str) -> bool:
+    """Whether the reply's final number equals `answer` exactly."""
+    if (expected := only_number(answer.rpartition("####")[2])) is None:
+        # A broken reference is a scoring error, never a zero for the model.
+        raise ValueError(
+            f"the answer {answer[:60]!r} is not one number. Write it like 18, -1,234.5 or 3/4"
+        )
+    return final_number(reply) == expected
+
+
+def final_number(reply: str) -> Fraction | None:
+    """The last explicitly marked number, else the one that the prose ends on, else None."""
+    return _marked_or_last(plain(spoken(reply)))
+
+
+def _marked_or_last(text: str) -> Fraction | None:
+    for marker in reversed(list(_MARKER.finditer(text))):
+        start = marker.end()
+        if marker["box"]:
+            if text.startswith("}", start):  # The instruction, echoed.
+                continue
+            return only_number(braced(text, start))
+        if marker["tag"]:
+            return _marked_or_last(_TAG.split(text[start:], maxsplit=1)[0])
+        lead_in = _LEAD_IN.match(text, start)
+        numeral = NUMERAL.match(text, lead_in.end() if lead_in else start)
+        if not numeral or _CALCULATION.match(text, numeral.end()):
+            continue
+        opens_line = marker[0] == "####" or "\n" in text[start : numeral.start()]
+        if opens_line and _HEADING.match(text, numeral.start()):
+            continue
+        return None if _HEDGE.match(text, numeral.end()) else value_of(numeral)
+    return _last_in_prose(text)
+
+
+def _last_in_prose(text: str) -> Fraction | None:
+    text = _without_checks(_STEP_NUMBER.sub("", text))
+    bold = [b for b in _BOLD.finditer(text) if _DIGIT.search(b[1]) and not _LABEL.match(b[1])]
+    if bold and not bold[-1][1].endswith(":"):
+        rest = text[bold[-1].end() :]
+        # Intermediate results are set in bold too, and then the working goes on after them.
+        goes_on = _CONCLUSION.search(rest)
+        if not (goes_on and _DIGIT.search(rest, goes_on.end())):
+            text = bold[-1][1]
+    line = next((line for line in reversed(text.splitlines()) if _DIGIT.search(line)), "")
+    # "\(18\)" is LaTeX's inline mathematics, not a remark in parentheses.
+    line = line.replace("\\(", " ").replace("\\)", " ")
+    numerals = list(NUMERAL.finditer(_PARENTHESES.sub(" ", line))) or list(NUMERAL.finditer(line))
+    return value_of(numerals[-1]) if numerals else None
+
+
+def _without_checks(text: str) -> str:
+    """Drop the closing sentences that only check or remark on an answer already given."""
+    end, seen_number, announced, start = len(text), False, False, 0
+    for stop in [*(gap.end() for gap in _SENTENCE_ENDS.finditer(text)), len(text)]:
+        aside = announced or bool(_ASIDE.match(text, start, stop))
+        numbered = bool(_DIGIT.search(text, start, stop))
+        if numbered and not (aside and seen_number):
+            end, seen_number = stop, True
+        announced = aside and not numbered  # "Let me check." covers the sentence after it.
+        start = stop
+    return text[:end]

@@ -1,0 +1,122 @@
+"""Code against tests, in a rollout's runtime."""
+
+import ast
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rollpool.graders.grade import Grade
+from rollpool.graders.replies import code_block
+
+if TYPE_CHECKING:
+    from rollpool_episode.runtime import Result, Runtime
+
+Tests = str | Sequence[Mapping[str, str]]
+
+# An exit status proves nothing, since the code could exit before the tests. The token is printed
+# only after the last of them.
+_RUNNER = """
+import json, os, sys, types, unittest
+
+def main(run=exec, write=os.write, leave=os._exit, out=os.dup(1)):
+    job = json.load(sys.stdin)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    tests = compile(job["tests"], "tests.py", "exec")
+    module = sys.modules["solution"] = types.ModuleType("solution")
+    run(compile(job["code"], "solution.py", "exec"), vars(module))
+    names = dict(vars(module), __name__="tests")
+    run(tests, names)
+    for name in job["named"]:
+        test = names[name]
+        if not isinstance(test, type):
+            test()
+        elif issubclass(test, unittest.TestCase):
+            result = unittest.TestResult()
+            unittest.defaultTestLoader.loadTestsFromTestCase(test).run(result)
+            if result.skipped or not result.wasSuccessful():
+                leave(1)
+        elif name.startswith("Test"):
+            for method in [m for m in dir(test) if m.startswith("test")]:
+                getattr(test(), method)()
+    write(out, job["token"].encode())
+    leave(0)
+
+main()
+"""
+
+
+async def code(
+    runtime: "Runtime", reply: str, tests: Tests, *, timeout: float = 10, python: str = "python3"
+) -> Grade:
+    """Whether the reply's Python code passes every test, each run within `timeout` seconds.
+
+    `tests` is Python source that raises on failure, or a list of `{"input": ..., "output": ...}`
+    for a program's standard streams.
+    """
+    named = named_tests(tests)
+    source = code_block(reply, "python", "py", "python3").encode(errors="replace").decode()
+    if not source.strip():
+        return Grade(0)
+    if isinstance(tests, str):
+        token = secrets.token_hex(16)
+        job = json.dumps({"code": source, "tests": tests, "named": named, "token": token})
+        result = await runtime.run([python, "-I", "-c", _RUNNER], input=job, timeout=timeout)
+        if result.stdout.endswith(token):
+            return Grade(1)
+        return await _failed(runtime, python, result)
+    for case in tests:
+        await runtime.write("solution.py", source)  # Each time: a run may have changed it.
+        command = [python, "-I", "solution.py"]
+        result = await runtime.run(command, input=case.get("input", ""), timeout=timeout)
+        cut = result.timed_out or result.truncated
+        if result.exit_code or cut or _lines(result.stdout) != _lines(case["output"]):
+            return await _failed(runtime, python, result)
+    return Grade(1)
+
+
+async def _failed(runtime: "Runtime", python: str, result: "Result") -> Grade:
+    if result.exit_code in (126, 127):  # No interpreter, or code that imitates its absence.
+        probe = await runtime.run([python, "-I", "-c", ""], timeout=60)
+        if probe.exit_code:
+            raise RuntimeError(f"the runtime cannot run {python!r}: {probe.stderr[-500:]}")
+    return Grade(0, result.timed_out)
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().splitlines()]
+
+
+def named_tests(tests: Tests) -> list[str]:
+    """The functions and classes for the runner to call. Raises ValueError for unusable tests."""
+    if not isinstance(tests, str):
+        if not tests or not all(isinstance(case.get("output"), str) for case in tests):
+            raise ValueError('test cases are written [{"input": "2 3", "output": "5"}, ...]')
+        return []
+    try:
+        body = ast.parse(tests).body
+    except SyntaxError as error:
+        raise ValueError(f"the tests are not valid Python: {error}") from None
+    named = [node.name for node in body if _is_test(node)]  # type: ignore[attr-defined]
+    if not named and not any(map(_checks_something, body)):
+        raise ValueError("the tests check nothing. Add an assert, a call or a test_ function")
+    return named
+
+
+def _is_test(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ClassDef):
+        bases = " ".join(map(ast.unparse, node.bases))
+        return node.name.startswith("Test") or "TestCase" in bases
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    if node.name.startswith("test") and isinstance(node, ast.AsyncFunctionDef):
+        raise ValueError(f"the test {node.name} is async. Call it with asyncio.run in a plain test")
+    return node.name.startswith("test") and len(node.args.args) == len(node.args.defaults)
+
+
+def _checks_something(node: ast.stmt) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return False
+    if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+        return False  # The tests do not run as the main module.
+    return any(isinstance(part, ast.Assert | ast.Call | ast.Raise) for part in ast.walk(node))
