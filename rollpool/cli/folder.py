@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,10 +31,11 @@ _NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
 _WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."
 
 
-class _Manifest(msgspec.Struct):
+class _Manifest(msgspec.Struct, omit_defaults=True):
     format: int
     id_prefix: str
     settings: dict[str, Any]
+    whole_groups: bool = False
 
 
 class RunFolder:
@@ -47,7 +49,7 @@ class RunFolder:
     ) -> None:
         self.path, self.summary = path, Summary()
         self._traces = path / TRACES_FILE
-        self._accept_changes = accept_changes
+        self._accept_changes, self._group_rewards = accept_changes, False
         self._done: dict[tuple[int, int], int | None] = {}  # With a checksum of the task.
         try:
             self._made = not path.exists()
@@ -55,7 +57,8 @@ class RunFolder:
             self._lock = os.open(path, os.O_RDONLY)
             with suppress(OSError):  # Some network file systems have no locks.
                 self._take_lock()
-            self.id_prefix = self._agree_on(settings)
+            self._manifest = self._agree_on(settings)
+            self.id_prefix = self._manifest.id_prefix
             if self._traces.exists():
                 _replace(self._traces, self._keep(tasks, rerun_errors))
             self._file = self._traces.open("ab", buffering=0)
@@ -87,8 +90,16 @@ class RunFolder:
             )
         return True
 
+    def keep_groups_whole(self) -> None:
+        """Rewards depend on the group, so a later run plays again any group that is not whole."""
+        self._group_rewards = True
+
     def add(self, trace: Trace) -> None:
         """A cancelled rollout is left missing, for the next run to finish."""
+        if self._group_rewards and not self._manifest.whole_groups:
+            self._manifest.whole_groups = True
+            with self._writing():
+                _replace(self.path / _MANIFEST_FILE, [_pretty(self._manifest)])
         if trace.status == "cancelled":
             self.summary.add_usage(trace)
             return
@@ -109,7 +120,7 @@ class RunFolder:
         except BlockingIOError:
             raise UsageError(f"another run is writing to {self.path}. Wait for it.") from None
 
-    def _agree_on(self, settings: dict[str, Any]) -> str:
+    def _agree_on(self, settings: dict[str, Any]) -> _Manifest:
         path = self.path / _MANIFEST_FILE
         manifest = _Manifest(FORMAT, secrets.token_hex(4), settings)
         if self._traces.exists() and self._traces.stat().st_size:
@@ -125,13 +136,20 @@ class RunFolder:
             changes = describe_changes(stored.settings, settings)
             if changes and not self._accept_changes:
                 raise UsageError(f"{self.path} was made with other settings: {changes}. {_WAY_OUT}")
-            manifest.id_prefix = stored.id_prefix
+            manifest.id_prefix, manifest.whole_groups = stored.id_prefix, stored.whole_groups
         _replace(path, [_pretty(manifest)])
-        return manifest.id_prefix
+        return manifest
 
     def _keep(self, tasks: int | None, rerun_errors: bool) -> Iterator[bytes]:
+        def stands(trace: Trace) -> bool:
+            return trace.error is None or not (rerun_errors or trace.error.code in _NEVER_BEGUN)
+
+        partial: set[int] = set()
+        if self._manifest.whole_groups:
+            sizes = Counter(trace.task_index for trace, _ in scan(self._traces) if stands(trace))
+            partial = {i for i, size in sizes.items() if size < self._manifest.settings["rollouts"]}
         for trace, line in scan(self._traces):
-            again = trace.error is not None and (rerun_errors or trace.error.code in _NEVER_BEGUN)
+            again = not stands(trace) or trace.task_index in partial
             if not again or (tasks is not None and trace.task_index >= tasks):
                 checksum = _checksum(trace.task) if trace.task else None
                 self._done[trace.task_index, trace.rollout_index] = checksum

@@ -77,7 +77,11 @@ async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) ->
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     progress = Progress(folder.summary, plan.tasks, plan.rollouts)
     plan = replace(
-        plan, id_prefix=folder.id_prefix, is_done=folder.is_done, on_size=progress.learn_size
+        plan,
+        id_prefix=folder.id_prefix,
+        is_done=folder.is_done,
+        on_size=progress.learn_size,
+        on_group_rewards=folder.keep_groups_whole,
     )
     try:
         desk = await Desk.open(target)
