@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,9 @@ from support.processes import Cluster
 for name in list(os.environ):
     if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLPOOL_KEY")):
         del os.environ[name]
+
+# A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
