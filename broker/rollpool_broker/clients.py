@@ -2,6 +2,7 @@
 
 import math
 
+from rollpool_broker import policies
 from rollpool_broker.effects import Refuse
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Rollout, Run, Stage
@@ -25,6 +26,7 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.ClientHello) -> None:
             del ledger.clients[run.client]
             ledger.absent.pop(run.client, None)
             ledger.effects.append(Refuse(run.client, taken_over))
+        policies.on_client_gone(ledger, run)
     run.client, run.attached = peer, True
     ledger.clients[peer] = run
     ledger.absent.pop(peer, None)
@@ -39,7 +41,7 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.ClientHello) -> None:
         if job.spec.id not in jobs:
             ledger.close_job(job)
     inherited = [id for id, rollout in run.rollouts.items() if rollout.owner != peer]
-    ledger.send(peer, wire.ClientWelcome(run.token, dict(run.bookmarks), inherited))
+    ledger.send(peer, wire.ClientWelcome(run.token, dict(run.bookmarks), inherited, run.policy))
 
 
 def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
@@ -68,6 +70,8 @@ def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
             else:
                 run.bookmarks[message.key] = message.value
             ledger.save_run(run)
+        case wire.Policy():
+            policies.on_policy(ledger, run, message)
         case wire.Goodbye():
             ledger.send(run.client, message)
             lose(ledger, run)
@@ -83,10 +87,12 @@ def lose(ledger: Ledger, run: Run) -> None:
     for job in list(run.jobs.values()):
         ledger.close_job(job)
     if run.named and (run.rollouts or run.bookmarks):
+        policies.on_client_gone(ledger, run)
         ledger.save_run(run)
         return
     for rollout in list(run.rollouts.values()):
         ledger.release(rollout)
+    policies.on_run_ended(ledger, run)
     del ledger.runs[run.name]
     ledger.erase(run.serial)
 

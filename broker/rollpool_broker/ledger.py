@@ -5,6 +5,7 @@ from collections import deque
 from rollpool_broker import records
 from rollpool_broker.effects import Effect, Erase, Send, Write
 from rollpool_broker.meter import Meter
+from rollpool_broker.placement import Placement
 from rollpool_broker.roster import Roster
 from rollpool_broker.state import Cohort, Job, Lease, Node, Queue, Rollout, Run, Stage, Worker
 from rollpool_protocol import wire
@@ -32,6 +33,7 @@ class Ledger:
         self.nodes: dict[str, Node] = {}
         self.meters: dict[int, Meter] = {}
         self.roster = Roster()
+        self.placement = Placement()
         self.backlog: dict[int, Job] = {}  # Jobs that may have rollouts queued.
         self.cohorts: deque[Cohort] = deque()
         self.quarantined: dict[str, Worker] = {}
@@ -82,6 +84,7 @@ class Ledger:
         rollout.attempts += 1
         self.save_standing(rollout)
         message = wire.Assign(lease, rollout.attempts, rollout.task, rollout.log[:], rollout.events)
+        message.server = self.placement.place(worker.leases[lease])
         self.send(worker.id, message)
 
     def bind(self, rollout: Rollout, lease: int, worker: Worker) -> None:
@@ -96,6 +99,8 @@ class Ledger:
         del lease.worker.leases[lease.id]
         lease.rollout.lease = None
         job.running -= 1
+        if lease.server:
+            self.placement.lift(lease)
         if job.meter is not None:
             job.meter.forget(lease.id)
         self.roster.touch(lease.worker)
@@ -185,7 +190,7 @@ class Ledger:
     # Jobs.
 
     def add_job(self, serial: int, run: Run, spec: wire.WireJob) -> Job:
-        meter = None
+        spec.run_name, meter = run.name, None
         if spec.allowance is not None:
             meter = self.meters.setdefault(spec.allowance.id, Meter(spec.allowance))
         job = self.jobs[spec.id] = run.jobs[spec.id] = Job(serial, run, spec, meter)
@@ -221,7 +226,13 @@ class Ledger:
         if self.journaled:
             departed = self.clients.get(run.client) is not run
             record = records.RunRecord(
-                run.name, run.named, run.token, run.client, dict(run.bookmarks), departed
+                run.name,
+                run.named,
+                run.token,
+                run.client,
+                dict(run.bookmarks),
+                departed,
+                run.policy,
             )
             self.effects.append(Write(run.serial, records.HEAD, record))
 

@@ -4,9 +4,10 @@ from collections import Counter
 
 from rollpool_broker.demand import workers_wanted
 from rollpool_broker.ledger import Ledger
+from rollpool_broker.placement import server_statuses
 from rollpool_broker.state import Run, Stage
 from rollpool_protocol.status import PoolStatus, RunStatus, WorkerStatus
-from rollpool_protocol.wire import Vitals
+from rollpool_protocol.wire import Policy, Vitals, Weights
 
 _UNMEASURED = Vitals("", 0.0, 0, 0.0)
 
@@ -41,12 +42,14 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
         nodes=len(ledger.nodes),
         workers=workers,
         runs=runs,
+        servers=server_statuses(ledger.workers.values()),
         demand=workers_wanted(workers, queued),
     )
 
 
 def _run_status(run: Run) -> RunStatus:
     count = Counter(rollout.stage for rollout in run.rollouts.values())
+    policy = run.policy or Policy(run.name)
     return RunStatus(
         name=run.name,
         attached=run.attached,
@@ -54,4 +57,6 @@ def _run_status(run: Run) -> RunStatus:
         in_flight=count[Stage.LEASED],
         parked=count[Stage.PARKED],
         unread=count[Stage.DONE],
+        version=None if policy.weights is Weights.UNKNOWN else policy.version,
+        updating=policy.held,
     )

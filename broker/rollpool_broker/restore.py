@@ -18,7 +18,7 @@ def restore(ledger: Ledger, rows: Iterable[tuple[int, records.Record]]) -> None:
         match record:
             case records.RunRecord():
                 run = Run(serial, record.name, record.named, record.token, record.client)
-                run.bookmarks = record.bookmarks
+                run.bookmarks, run.policy = record.bookmarks, record.policy
                 ledger.runs[run.name] = run
                 if not record.departed:
                     ledger.clients[run.client] = run

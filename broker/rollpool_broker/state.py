@@ -38,6 +38,8 @@ class Run:
     bookmarks: dict[str, bytes] = field(default_factory=dict)
     unattended_since: float | None = None
     policy: wire.Policy | None = None  # As the workers are told it.
+    asked: int | None = None  # The serial of its client's policy, until that is answered.
+    awaited: set[str] = field(default_factory=set)  # Workers that have yet to obey it.
 
 
 @dataclass(slots=True, eq=False)

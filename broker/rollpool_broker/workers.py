@@ -1,6 +1,6 @@
 """What the broker does for its workers."""
 
-from rollpool_broker import blame
+from rollpool_broker import blame, policies
 from rollpool_broker.effects import Warn
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Readiness, Stage, Worker
@@ -31,7 +31,7 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
             lease.rollout.attempts -= 1
             ledger.resume(lease.rollout, None)
     held = {id: lease.rollout.events for id, lease in worker.leases.items()}
-    ledger.send(peer, wire.WorkerWelcome(held))
+    ledger.send(peer, wire.WorkerWelcome(held, policies.in_force(ledger)))
     for lease in worker.leases.values():
         ledger.revoke(lease.rollout)
         if lease.job.meter is not None:
@@ -63,6 +63,10 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
             case wire.Notice():
                 if job := ledger.jobs.get(message.job):
                     _notify(ledger, job, message.text)
+            case wire.InForce():
+                policies.on_answer(ledger, worker, message)
+            case wire.ServerReport():
+                worker.servers = message.servers
             case wire.Goodbye():
                 ledger.send(worker.id, message)
                 remove(ledger, worker)
@@ -83,6 +87,7 @@ def remove(ledger: Ledger, worker: Worker) -> None:
     ledger.absent.pop(worker.id, None)
     worker.connected = False
     ledger.roster.touch(worker)
+    policies.on_worker_gone(ledger, worker)
 
 
 def lose(ledger: Ledger, worker: Worker) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from rollpool.client.policy import PolicyState
 from rollpool_protocol import wire
 from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_protocol.events import Failure, Outcome, decode_chunk, encode_chunk
@@ -53,6 +54,7 @@ class ClientCore:
         """Rollouts that the broker keeps in a named run, and that nobody is waiting for."""
         self.jobs: dict[int, wire.WireJob] = {}
         self.failed_jobs: dict[int, str] = {}
+        self.policy = PolicyState(run, self._send)
         self.is_welcome = False
         self._owner, self._run, self._named = owner, run, named
         self._token: int | None = None
@@ -181,6 +183,8 @@ class ClientCore:
                 if message.job in self.jobs:
                     self.failed_jobs[message.job] = message.reason
                     self.fail(PoolError(message.reason), message.job)
+            case wire.InForce():
+                self.policy.hear(message)
             case wire.ClientWelcome():
                 self._catch_up(message)
             case wire.Goodbye():
@@ -218,6 +222,7 @@ class ClientCore:
         if self._token is None:
             self.bookmarks, self.inherited = welcome.bookmarks, set(welcome.inherited)
             self._bequeathed = set(welcome.inherited)
+            self.policy.inherit(welcome.policy)
             self.inherited |= {key[1:] for key in self.bookmarks if key.startswith(_FORGOTTEN)}
         else:
             self._changed_bookmarks |= self.bookmarks.keys() | welcome.bookmarks.keys()
@@ -228,6 +233,7 @@ class ClientCore:
         send = self.link.send
         send(wire.Release(self._released))
         self._released = []
+        self.policy.resend()  # Ahead of any task that it governs.
         for job in self.jobs.values():
             send(job)
         for entry in self.entries.values():

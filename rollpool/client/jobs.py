@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from rollpool.client.bookmarks import identity
 from rollpool.client.core import ClientCore
 from rollpool.client.packages import Package
+from rollpool_episode import jsontext
+from rollpool_episode.agent import route_of
 from rollpool_episode.trace import Labels
 from rollpool_protocol import wire
 
@@ -41,9 +43,11 @@ class JobTable:
             job = self._current[key] = OpenJob(next(self.ids), package.labels)
             self._open.append(job)
             attempts, who = package.limits.crash_attempts, identity(package.labels)
-            self._core.open_job(
-                wire.WireJob(job.id, package.body, priority, attempts, allowance, who)
-            )
+            spec = wire.WireJob(job.id, package.body, priority, attempts, allowance, who)
+            agent = jsontext.decode(package.labels.agent)
+            spec.route, spec.servers = route_of(agent["model"], agent["base_url"])
+            self._core.policy.note_agent(agent["model"], bool(agent["tokens"]))
+            self._core.open_job(spec)
         job.users += 1
         return job
 

@@ -4,8 +4,10 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Generator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
+from rollpool.client import updates
 from rollpool.client.connection import PATIENCE_S, Remote
 from rollpool.client.desk import Desk, remote
 from rollpool.client.plan import CONCURRENCY, Plan
@@ -149,6 +151,27 @@ class AsyncPool(PoolBase):
     def cancel(self, *, id: str | None = None, group_id: str | None = None) -> None:
         """Cancel one rollout, one group, or with neither named, the whole run."""
         self._open_desk().cancel(id, group_id)
+
+    def updating(
+        self,
+        *,
+        version: int,
+        wait: bool = True,
+        model: str | None = None,
+        cache_salt: bool = False,
+        agent: Agent | None = None,
+    ) -> AbstractAsyncContextManager[None]:
+        """Hold calls to the trained policy while the block gives its servers new weights.
+
+        With `wait`, running calls finish first. From then on `model` is the name to ask for, and
+        `cache_salt` keeps each version's prefix cache apart. `agent` says which model is trained.
+        """
+        update = updates.Update(version, wait, model, cache_salt, agent)
+        return update.in_loop(self._open_desk().connection)
+
+    async def reroute(self, agent: Agent, base_url: str | list[str]) -> None:
+        """From its next call on, this agent uses these model servers."""
+        await updates.reroute(self._open_desk().connection, agent, base_url)
 
     async def status(self) -> dict[str, Any]:
         """What `rollpool status --json` prints."""

@@ -3,8 +3,10 @@
 import concurrent.futures
 import queue
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
+from rollpool.client import updates
 from rollpool.client.desk import Desk
 from rollpool.client.plan import CONCURRENCY, Plan
 from rollpool.client.pool import PoolBase
@@ -111,6 +113,28 @@ class Pool(PoolBase):
         """Cancel one rollout, one group, or with neither named, the whole run."""
         desk = self._open_desk()
         desk.connection.mailbox.post(desk.cancel, id, group_id)
+
+    def updating(
+        self,
+        *,
+        version: int,
+        wait: bool = True,
+        model: str | None = None,
+        cache_salt: bool = False,
+        agent: Agent | None = None,
+    ) -> AbstractContextManager[None]:
+        """Hold calls to the trained policy while the block gives its servers new weights.
+
+        With `wait`, running calls finish first. From then on `model` is the name to ask for, and
+        `cache_salt` keeps each version's prefix cache apart. `agent` says which model is trained.
+        """
+        update = updates.Update(version, wait, model, cache_salt, agent)
+        return update.from_thread(self._open_desk().connection, self._thread)
+
+    def reroute(self, agent: Agent, base_url: str | list[str]) -> None:
+        """From its next call on, this agent uses these model servers."""
+        connection = self._open_desk().connection
+        self._thread.call(lambda: updates.reroute(connection, agent, base_url))
 
     def status(self) -> dict[str, Any]:
         """What `rollpool status --json` prints."""

@@ -19,6 +19,7 @@ from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import encodable
 from rollpool_worker.clock import Expired, Scope
+from rollpool_worker.gate import Gate
 from rollpool_worker.harnesses.pairing import equip
 from rollpool_worker.models.client import ModelClient
 from rollpool_worker.runtimes.needs import vet
@@ -50,8 +51,8 @@ class Job:
     toolbox: Toolbox
     wants_runtime: bool
 
-    def __init__(self, spec: wire.WireJob) -> None:
-        self.id = spec.id
+    def __init__(self, spec: wire.WireJob, gate: Gate) -> None:
+        self.id, self.gate = spec.id, gate
         self.metered = spec.allowance is not None
         self.loaded = asyncio.Event()
         self.failure: str | None = None
@@ -76,7 +77,7 @@ class Jobs:
         self._lives: set[asyncio.Task[None]] = set()
 
     def load(self, spec: wire.WireJob) -> None:
-        job = self.open[spec.id] = Job(spec)
+        job = self.open[spec.id] = Job(spec, self._services.core.gate(spec.run_name))
         life = self._services.spawn(self._live(job, spec.body))
         self._lives.add(life)
         life.add_done_callback(self._lives.discard)
@@ -142,7 +143,9 @@ class Jobs:
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
                 job.wants_runtime = vet(agent, job.plan, job.toolbox, services)
                 notify = partial(services.core.notify, job.id)
-                job.model = ModelClient(agent, job.limits, services.clock, services.origin, notify)
+                job.model = ModelClient(
+                    agent, job.limits, services.clock, services.fleet, notify, job.gate, agent.model
+                )
             except Expired:
                 failure = f"it did not start in {seconds:g} s (timeout 'setup')"
             except UsageError as error:

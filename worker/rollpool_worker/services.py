@@ -14,7 +14,7 @@ from rollpool_episode.errors import user_traceback
 from rollpool_worker.board import Board
 from rollpool_worker.clock import Clock, Expired, Scope
 from rollpool_worker.core import WorkerCore
-from rollpool_worker.models.http import Origin
+from rollpool_worker.models.fleet import Fleet
 from rollpool_worker.subprocesses import Subprocesses
 from rollpool_worker.toolbox import Toolbox
 from rollpool_worker.usercode import UserCode
@@ -37,7 +37,7 @@ class Services:
         self.user = UserCode(board)
         self.subprocesses = Subprocesses(self.user)
         self.recycle = recycle
-        self.origins: dict[tuple[str, str], Origin] = {}
+        self.fleet = Fleet(self.spawn)
         # Bound now, so that the port is ours. The server behind it loads when first needed.
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._interception: asyncio.Task[InterceptionServer] | None = None
@@ -60,11 +60,6 @@ class Services:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-    def origin(self, scheme: str, netloc: str) -> Origin:
-        if (scheme, netloc) not in self.origins:
-            self.origins[scheme, netloc] = Origin(scheme, netloc)
-        return self.origins[scheme, netloc]
 
     async def interception(self) -> InterceptionServer:
         if self._interception is None:

@@ -161,8 +161,7 @@ class Worker:
             self._do_chores()
 
     def _do_chores(self) -> None:
-        for origin in self._services.origins.values():
-            origin.close_idle()
+        self._core.report_servers(self._services.fleet.tend())
         self._services.subprocesses.sweep()
         if self._services.user.threads.sweep():
             self._recycle("threads of cancelled or overdue code are still running")

@@ -4,9 +4,9 @@ import asyncio
 import os
 import random
 import re
-import zlib
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, NoReturn, Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, NoReturn
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from rollpool_episode.agent import Agent
@@ -16,14 +16,17 @@ from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Clock, Expired, Scope
 from rollpool_worker.dialects.form import Json, Malformed
 from rollpool_worker.faults import Fault
+from rollpool_worker.gate import Gate
 from rollpool_worker.models.anthropic_api import AnthropicApi
 from rollpool_worker.models.api import Api, Prompt
 from rollpool_worker.models.chat_api import ChatApi
 from rollpool_worker.models.drafts import Draft, Drafter
+from rollpool_worker.models.fleet import Fleet
 from rollpool_worker.models.http import Broken, Origin, Response, TooLarge, Unreachable
 from rollpool_worker.models.refusals import Cause, Refusal
 from rollpool_worker.models.replies import BadReply, Reply, read_reply
 from rollpool_worker.models.responses_api import ResponsesApi
+from rollpool_worker.models.routing import Caller, Router, Ticket
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _LONGEST_RETRY_AFTER_S = 0.5, 30.0, 120.0
 _APIS = {"chat": ChatApi(), "responses": ResponsesApi(), "anthropic": AnthropicApi()}
@@ -31,17 +34,6 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _MOST_WORDS = 2000
 _PLAIN_SESSION = re.compile(r"[!-~]+")
 _jitter = random.SystemRandom()  # The global generator belongs to users' code.
-
-
-class Caller(Protocol):
-    """The rollout on whose behalf a call is made."""
-
-    id: str
-    group_id: str
-    model_timeout_s: float
-
-    def permit(self) -> Awaitable[None] | None: ...
-    def return_permit(self, tokens: int) -> None: ...
 
 
 class _Server(NamedTuple):
@@ -63,17 +55,18 @@ class ModelClient:
         agent: Agent,
         limits: Limits,
         clock: Clock,
-        origin: Callable[[str, str], Origin],
+        fleet: Fleet,
         notify: Callable[[str], None],
+        gate: Gate,
+        policy: str | None,
     ) -> None:
+        """`policy` is the model of the job's agent, or None if this one is not trained with it."""
         self._limits, self._clock, self._notify = limits, clock, notify
         self._api = api = _APIS[agent.api]
         self._key_variable = agent.api_key_env or api.key_variable
         self._secrets: list[str] = []
-        headers = self._headers(agent)
-        urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
-        self._secrets += [value for url in urls for _, value in parse_qsl(urlsplit(url).query)]
-        self._servers = [_server(url, api, headers, origin) for url in urls]
+        target = partial(self._target, self._headers(agent), fleet)
+        self._router = Router(agent, fleet, gate, policy, target)
         self._session_header = (agent.session_header or "").encode()
         self.drafter = Drafter(agent, api, notify)
 
@@ -91,56 +84,70 @@ class ModelClient:
             raise Fault("model", message, "request_refused") from None
 
     async def _complete(self, caller: Caller, draft: Draft) -> Reply:
-        # A group shares its prompt, so it shares a server's prefix cache.
-        turn = zlib.crc32(caller.group_id.encode()) if len(self._servers) > 1 else 0
-        tries = 0
+        router, tries, excused = self._router, 0, 0
+        ticket: Ticket[_Server] | None = None
+        failed = None
         while True:
-            server = self._servers[(turn + tries) % len(self._servers)]
+            stamped = ticket and ticket.overrides
+            ticket = await router.admit(caller, failed)
+            if ticket.overrides is not stamped:  # Once, since the server may refuse a salt.
+                ticket.stamp(draft.settings)
             notes = list(draft.notes)
             try:
-                answer = await self._try(caller, server, self.drafter.body(draft, notes))
+                answer = await self._try(caller, ticket, draft, notes)
                 if isinstance(answer, Reply):
-                    answer.tries = tries + 1
+                    answer.tries = tries + excused + 1
                     if notes:
                         answer.notes = tuple(dict.fromkeys([*answer.notes, *notes]))
                     return answer
                 if not self.drafter.adapt(answer, draft):
-                    self._fail(server, answer)
+                    self._fail(ticket, answer)
             except _Setback as setback:
-                tries += 1
-                text = shorten(self.redact(setback.text), _MOST_WORDS)
-                if tries >= self._limits.model_tries:
-                    raise Fault("model", f"{text} (tried {tries} times)", setback.code) from None
-                if tries == 1:
+                failed, text = ticket.server, shorten(self.redact(setback.text), _MOST_WORDS)
+                if not ticket.steady:  # A server may drop its calls to take new weights.
+                    excused, failed = excused + 1, None
+                    continue
+                moves_on = router.can_leave(failed) and excused < router.spares
+                if moves_on or ticket.eased:
+                    excused += 1
+                elif (tries := tries + 1) >= self._limits.model_tries:
+                    text = f"{text} (tried {tries + excused} times)"
+                    raise Fault("model", text, setback.code) from None
+                if tries + excused == 1:
                     self._notify(f"{shorten(text, 300)}; trying again")
-                backoff = min(_FIRST_BACKOFF_S * 2 ** min(tries - 1, 10), _LONGEST_BACKOFF_S)
-                asked = min(_LONGEST_RETRY_AFTER_S, setback.wait_s) if setback.wait_s > 0 else 0
-                await asyncio.sleep(max(asked, backoff * _jitter.uniform(0.75, 1)))
+                if not moves_on:
+                    await asyncio.sleep(_pause_s(tries, setback.wait_s))
 
-    async def _try(self, caller: Caller, server: _Server, body: bytes) -> Reply | Refusal:
-        limits, head, tokens = self._limits, server.head, 0
-        if len(body) > limits.request_bytes:
-            raise Fault("model", over_limit("the request", len(body), limits, "request_bytes"))
-        if self._session_header:
-            session = caller.id if _PLAIN_SESSION.fullmatch(caller.id) else quote(caller.id)
-            head = b"%b%b: %b\r\n" % (head, self._session_header, session.encode())
-        if waiting := caller.permit():
-            await waiting
+    async def _try(
+        self, caller: Caller, ticket: Ticket[_Server], draft: Draft, notes: list[str]
+    ) -> Reply | Refusal:
+        limits, server, tokens = self._limits, ticket.target, 0
         try:
+            head, body = server.head, self.drafter.body(draft, notes)
+            if len(body) > limits.request_bytes:
+                raise Fault("model", over_limit("the request", len(body), limits, "request_bytes"))
+            if self._session_header:
+                session = caller.id if _PLAIN_SESSION.fullmatch(caller.id) else quote(caller.id)
+                head = b"%b%b: %b\r\n" % (head, self._session_header, session.encode())
             with Scope(self._clock, caller.model_timeout_s):
                 response = await server.origin.post(head, body, limits.request_bytes)
+            ticket.answered()
             if response.status != 200:
                 return Refusal(response)
             reply = _read(server, response, limits, self._api)
+            ticket.served(reply.prompt_tokens, reply.completion_tokens)
             # A server that reports no usage still counts against the budget, by estimate.
             tokens = reply.prompt_tokens + reply.completion_tokens
             tokens = tokens or (len(body) + len(reply.body)) // 4
             return reply
         except Unreachable as error:
+            ticket.failed(surely_dead=True)
             raise _Setback(f"cannot reach {server.url}: {error}", code="unreachable") from None
         except Broken as error:
+            ticket.failed()
             raise _Setback(f"{server.url} failed in mid-call: {error}") from None
         except Expired:
+            ticket.failed()
             seconds = caller.model_timeout_s
             raise _Setback(
                 f"{server.url} gave no reply in {seconds:g} s (timeout 'model')"
@@ -152,13 +159,14 @@ class ModelClient:
                 "the limit 'request_bytes'",
             ) from None
         finally:
-            caller.return_permit(tokens)
+            ticket.close(tokens)
 
-    def _fail(self, server: _Server, refusal: Refusal) -> NoReturn:
+    def _fail(self, ticket: Ticket[_Server], refusal: Refusal) -> NoReturn:
         words = shorten(self.redact(refusal.words), _MOST_WORDS)
-        text = f"{server.url} answered {refusal.status}: {words}"
+        text = f"{ticket.target.url} answered {refusal.status}: {words}"
         match refusal.cause:
             case Cause.PASSING:
+                ticket.refused(refusal.status)
                 raise _Setback(text, refusal.retry_after_s())
             case Cause.KEY:
                 way_out = f"Put a valid key in {self._key_variable}, where the workers run."
@@ -170,6 +178,10 @@ class ModelClient:
         if refusal.status == 404:
             text += " Check the model's name, and the URL, which usually ends in /v1."
         raise Fault("model", text, "request_refused")
+
+    def _target(self, headers: dict[str, str], fleet: Fleet, url: str) -> _Server:
+        self._secrets += [value for _, value in parse_qsl(urlsplit(url).query)]
+        return _server(url, self._api, headers, fleet.origin)
 
     def _headers(self, agent: Agent) -> dict[str, str]:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
@@ -198,6 +210,12 @@ class ModelClient:
             if len(secret) >= 8:  # Anything shorter is a placeholder, and may be a common word.
                 text = text.replace(secret, "[secret]")
         return text
+
+
+def _pause_s(tries: int, asked_s: float) -> float:
+    backoff = min(_FIRST_BACKOFF_S * 2.0 ** min(tries - 1, 10), _LONGEST_BACKOFF_S)
+    asked = min(_LONGEST_RETRY_AFTER_S, asked_s) if asked_s > 0 else 0
+    return max(asked, backoff * _jitter.uniform(0.75, 1))
 
 
 def _server(
