@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rollpool.client.pool import AsyncPool
     from rollpool.client.sync import Pool
+    from rollpool.data import read_tasks
     from rollpool.local.handle import LocalModel
     from rollpool_episode.agent import Agent
     from rollpool_episode.command import Command
@@ -57,6 +58,7 @@ __all__ = [
     "UsageError",
     "group_reward",
     "metric",
+    "read_tasks",
     "read_traces",
     "reward",
     "stop",
@@ -67,6 +69,7 @@ _HOMES = {
     "rollpool.client.pool": ["AsyncPool"],
     "rollpool.client.sync": ["Pool"],
     "rollpool.local.handle": ["LocalModel"],
+    "rollpool.data": ["read_tasks"],
     "rollpool_episode.agent": ["Agent"],
     "rollpool_episode.command": ["Command"],
     "rollpool_episode.episode": ["Episode", "Seat"],
