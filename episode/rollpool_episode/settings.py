@@ -1,8 +1,9 @@
 """Deadlines and size limits."""
 
+import os
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from rollpool_protocol.events import LogprobKind
 
@@ -44,6 +45,15 @@ class Tokens(BaseModel):
     routed_experts: bool = False
     continue_aborted: bool = True
     logprobs_taken: LogprobKind | None = None  # For a server that is not at its default.
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _name_folder(cls, value: object) -> object:
+        """Workers do not share the client's working folder."""
+        is_path = isinstance(value, os.PathLike) or (
+            isinstance(value, str) and os.path.isdir(value)
+        )
+        return os.path.abspath(str(value)) if is_path else value
 
     @model_validator(mode="after")
     def _check_renderer(self) -> Self:

@@ -72,6 +72,8 @@ class Sampled(msgspec.Struct, frozen=True, array_like=True, gc=False):
     versions: list[tuple[int, int]]  # Policy versions, each with how many tokens it sampled.
     flaw: Flaw | None = None  # Why they must not be trained on.
     experts: Experts | None = None
+    temperature: float | None = None  # As requested.
+    framing: int = 0  # A checksum of the tools and template variables that the prompt holds.
 
 
 class SeatOutcome(msgspec.Struct, frozen=True, array_like=True, gc=False):
