@@ -58,7 +58,6 @@ class Samples(list[Sample]):
 class _Segment:
     """Calls of which each one's prompt begins with the prompt and reply of the one before."""
 
-    seat: str
     ids: bytes
     calls: list[Sampled]
 
@@ -91,29 +90,30 @@ class _Segment:
 
 
 def samples_of(trace: "Trace") -> Samples:
-    if (unfit := why_unfit(trace)) == "no_tokens" and not any(trace._sampled):
+    unfit, sides = why_unfit(trace), _sides(trace)
+    if unfit == "no_tokens" and not any(any(side._sampled) for side in sides):
         raise UsageError(
             "this trace holds no tokens. Run it with rp.Agent(tokens=True), or with --tokens."
         )
-    if unfit or trace.reward is None:
-        return Samples()
     return Samples(
         Sample(
-            **segment.fields(trace._sampled.__getitem__),
-            reward=trace.reward,
+            **segment.fields(side._sampled.__getitem__),
+            reward=side.reward,
             rollout_id=trace.id,
             group_id=trace.group_id,
             taskset=trace.taskset,
-            seat=segment.seat,
-            stop_reason=trace.stop_reason,
+            seat=side.seat,
+            stop_reason=side.stop_reason,
         )
-        for segment in _segments(trace)
+        for side in sides
+        if not unfit and side.reward is not None
+        for segment in _segments(side)
     )
 
 
 def version_range(trace: "Trace") -> tuple[int, int] | None:
-    spans = [span for _, call in _trained(trace) if call for span in call.versions]
-    known = [version for version, count in spans if count and version != UNKNOWN]
+    calls = [call for side in _sides(trace) for call in _trained(side) if call]
+    known = [v for call in calls for v, count in call.versions if count and v != UNKNOWN]
     return (min(known), max(known)) if known else None
 
 
@@ -121,30 +121,34 @@ def why_unfit(trace: "Trace") -> str | None:
     """One bad call spoils the episode: the reward belongs to all of its turns together."""
     if trace.status != "ok":
         return trace.status
-    calls = [call for _, call in _trained(trace)]
+    calls = [call for side in _sides(trace) for call in _trained(side)]
     for call in calls:
         if call is None or call.flaw:
             return call.flaw if call else "no_tokens"
     return None if any(call and call.ids for call in calls) else "nothing_sampled"
 
 
-def _trained(trace: "Trace") -> list[tuple[str, Sampled | None]]:
-    pairs = zip(trace.calls, trace._sampled, strict=True)
-    return [("main", sampled) for call, sampled in pairs if call.trainable]
+def _sides(trace: "Trace") -> list["Trace"]:
+    return [trace, *trace.seats.values()]
 
 
-def _segments(trace: "Trace") -> list[_Segment]:
+def _trained(side: "Trace") -> list[Sampled | None]:
+    pairs = zip(side.calls, side._sampled, strict=True)
+    return [sampled for call, sampled in pairs if call.trainable]
+
+
+def _segments(side: "Trace") -> list[_Segment]:
     """Each call is in exactly one segment, so each sampled token is trained on once."""
     found: list[_Segment] = []
-    for seat, call in _trained(trace):
+    for call in _trained(side):
         if call is None or not call.ids:
             continue
-        whole = tokenlog.sequence(call, trace._sampled.__getitem__)
+        whole = tokenlog.sequence(call, side._sampled.__getitem__)
         prompt = whole[: -len(call.ids)]
-        extended = [s for s in found if s.seat == seat and prompt.startswith(s.ids)]
+        extended = [segment for segment in found if prompt.startswith(segment.ids)]
         if segment := max(extended, key=lambda segment: len(segment.ids), default=None):
             segment.ids = whole
             segment.calls.append(call)
         else:
-            found.append(_Segment(seat, whole, [call]))
+            found.append(_Segment(whole, [call]))
     return found

@@ -20,6 +20,7 @@ class TokenRecord(msgspec.Struct, frozen=True):
     sampled_ids: list[_Natural]
     logprobs: list[float | None]  # None where the server gave no usable number.
     logprobs_taken: LogprobKind | None
+    temperature: float | None
     versions: list[tuple[_Version | None, _Natural]]  # Each with how many tokens it sampled.
     flaw: Flaw | None
     routed_experts: Experts | None = None
@@ -34,6 +35,7 @@ def shown(sampled: Sampled) -> TokenRecord:
         tokenlog.unpack("i", sampled.ids),
         [x if math.isfinite(x) else None for x in logprobs] if sampled.flaw else logprobs,
         sampled.logprobs_taken,
+        sampled.temperature,
         [(None if version == UNKNOWN else version, count) for version, count in sampled.versions],
         sampled.flaw,
         sampled.experts,
@@ -65,6 +67,7 @@ def _packed(record: TokenRecord) -> Sampled:
         [(UNKNOWN if version is None else version, count) for version, count in record.versions],
         record.flaw,
         record.routed_experts,
+        record.temperature,
     )
 
 

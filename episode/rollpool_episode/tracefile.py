@@ -48,14 +48,23 @@ class _Line(_Versioned):
     artifacts: dict[str, Artifact] = {}
     tokens: list[tokenrecord.TokenRecord | None] = []
     unfit: str | None = None  # For other readers: it follows from the rest.
+    seats: "dict[str, _Line]" = {}  # Their `task` is left empty.
 
 
 _decode_version = msgspec.json.Decoder(_Versioned).decode
 _decode_line = msgspec.json.Decoder(_Line).decode
 
 
+def line_of(trace: Trace) -> _Line:
+    line = _Line(*[getattr(trace, name) for name in _Line.__struct_fields__])
+    line.seats = {name: line_of(side) for name, side in trace.seats.items()}
+    for side in line.seats.values():
+        side.task = {}
+    return line
+
+
 def encode_line(trace: Trace) -> bytes:
-    line = jsontext.encode(_Line(*[getattr(trace, name) for name in _Line.__struct_fields__]))
+    line = jsontext.encode(line_of(trace))
     # Some readers, such as Python's splitlines, take these for line ends.
     if not line.isascii():
         for separator in "\x85\u2028\u2029":
@@ -108,4 +117,7 @@ def _from_line(line: _Line) -> Trace:
     trace.task, trace.agent, trace.messages = line.task, line.agent, line.messages
     trace._transcript = Transcript(line.branches, line.calls, line.recovery, line.usage)
     trace._sampled = tokenrecord.packed(line.tokens, len(line.calls))
+    trace.seats = {name: _from_line(side) for name, side in line.seats.items()}
+    for name, side in trace.seats.items():
+        side.seat, side.task = name, line.task
     return trace

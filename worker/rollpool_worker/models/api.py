@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from rollpool_episode import jsontext
+from rollpool_episode import jsontext, tokenlog
 from rollpool_episode.history import Message
+from rollpool_protocol.events import Sampled
 from rollpool_worker.dialects import form
 from rollpool_worker.dialects.form import Json, Notes, need
 
@@ -19,11 +20,24 @@ CHAT_ONLY = (
     *("chat_template_kwargs", "frequency_penalty", "logit_bias", "logprobs", "min_p"),
     *("presence_penalty", "repetition_penalty", "seed", "top_logprobs"),
 )
+LENGTH_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+class Earlier(NamedTuple):
+    """The last reply in a prompt whose exact tokens are known."""
+
+    sampled: Sampled
+    messages_after: int
+    lookup: tokenlog.Lookup
+
+    def ids(self) -> bytes:
+        return tokenlog.sequence(self.sampled, self.lookup)
 
 
 class Prompt(NamedTuple):
     bodies: list[bytes]  # Messages in chat form.
     unusual: list[int]  # The places of those that a plain chat server may not take as they are.
+    earlier: Earlier | None = None
 
 
 class Api(ABC):
@@ -56,6 +70,10 @@ class Api(ABC):
     @abstractmethod
     def completion(self, reply: Any, notes: Notes) -> Any:
         """The reply as a chat completion."""
+
+
+def length_name(settings: Json) -> str | None:
+    return next((name for name in LENGTH_LIMITS if settings.get(name) is not None), None)
 
 
 def media_in(prompt: Prompt) -> set[str]:

@@ -1,20 +1,33 @@
 """Reading a model's reply, whatever state it arrives in."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rollpool_episode import jsontext
 from rollpool_episode.history import Message
 from rollpool_episode.settings import Limits, too_deep
-from rollpool_worker.dialects.form import Malformed, canonical
+from rollpool_worker.dialects.form import Json, Malformed, Notes, canonical
 from rollpool_worker.models.api import Api
 
+if TYPE_CHECKING:
+    from rollpool_worker.tokens.reading import Exact
+
+ABORTS = ("abort", "server_interrupted")
 _MAX_TOKENS = 1 << 40
 
 
 class BadReply(Exception):
     """A 200 that holds no usable reply."""
+
+
+class Aborted(BadReply):
+    """A fragment, which is never an answer. The draft now continues it, or starts again."""
+
+    def __init__(self, finish_reason: str, progressed: bool = False) -> None:
+        super().__init__(f"the server broke off the reply (finish reason {finish_reason!r})")
+        self.progressed = progressed
+        """The call has come nearer to its end, so this try was no failure."""
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -25,27 +38,48 @@ class Reply(msgspec.Struct, gc=False):
     completion_tokens: int
     notes: tuple[str, ...]
     tries: int = 1
+    exact: "Exact | None" = None
 
 
 def read_reply(data: bytes, limits: Limits, api: Api) -> Reply:
+    completion, notes = decode_reply(data, api)
+    return reply_of(completion, data, limits, notes)
+
+
+def decode_reply(data: bytes, api: Api) -> tuple[Any, Notes]:
     try:
         completion, repaired = jsontext.decode_loosely(data)
     except ValueError:
         raise BadReply("the reply is not JSON") from None
     notes = ["the reply was not strict JSON; bad characters were replaced"] if repaired else []
     try:
-        completion = api.completion(completion, notes)
+        return api.completion(completion, notes), notes
     except Malformed as error:
         raise BadReply(f"the reply is malformed: {error}") from None
+
+
+def first_choice(completion: Any) -> tuple[Json, str]:
+    """With its finish reason."""
     try:
         choice = completion["choices"][0]
-        message, finish_reason = choice["message"], choice.get("finish_reason") or "stop"
+        finish_reason = choice.get("finish_reason") or "stop"
     except (TypeError, LookupError, AttributeError):
         raise BadReply("the reply holds no choice with a message") from None
-    if not isinstance(message, dict) or not isinstance(finish_reason, str):
+    if not isinstance(finish_reason, str):
         raise BadReply("the reply's choice is malformed")
-    if finish_reason in ("abort", "error", "server_interrupted"):
-        raise BadReply(f"the server broke off the reply (finish reason {finish_reason!r})")
+    return choice, finish_reason
+
+
+def reply_of(completion: Any, data: bytes, limits: Limits, notes: Notes) -> Reply:
+    choice, finish_reason = first_choice(completion)
+    if finish_reason in ABORTS:
+        raise Aborted(finish_reason)
+    if finish_reason == "error":
+        raise BadReply("the server broke off the reply (finish reason 'error')")
+    if "message" not in choice:
+        raise BadReply("the reply holds no choice with a message")
+    if not isinstance(message := choice["message"], dict):
+        raise BadReply("the reply's choice is malformed")
     deep = limits.nesting
     if jsontext.may_nest_beyond(data, deep) and jsontext.nested_beyond(message, deep):
         raise BadReply(too_deep("the reply", limits))

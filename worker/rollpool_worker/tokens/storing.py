@@ -1,0 +1,36 @@
+"""A reply's tokens as the log keeps them."""
+
+from collections.abc import Iterable
+
+from rollpool_episode import tokenlog
+from rollpool_episode.tokenlog import ID_BYTES
+from rollpool_protocol.events import NO_CALL, Experts, Sampled
+from rollpool_worker.tokens.reading import Exact
+
+
+def stored(exact: Exact, candidates: Iterable[int], lookup: tokenlog.Lookup) -> Sampled:
+    """With the prompt as what it adds to the candidate that it shares the most with."""
+    base, shared, earlier = NO_CALL, 0, None
+    for index in candidates:
+        if (call := lookup(index)) is not None and tokenlog.length(call) > shared:
+            common = tokenlog.shared_tokens(tokenlog.sequence(call, lookup), exact.prompt)
+            if common > shared:
+                base, shared, earlier = index, common, call
+    experts = exact.experts
+    if experts and earlier and earlier.experts and earlier.experts.shape == experts.shape:
+        start = min(shared, tokenlog.length(earlier) - 1)
+        rows = experts.rows[start * tokenlog.row_bytes(experts.shape) :]
+        experts = Experts(start, experts.shape, rows)
+    return Sampled(
+        base,
+        shared,
+        exact.prompt[shared * ID_BYTES :],
+        exact.ids,
+        exact.logprobs,
+        exact.logprobs_taken,
+        exact.versions,
+        exact.flaw,
+        experts,
+        exact.temperature,
+        exact.framing,
+    )
