@@ -23,6 +23,7 @@ class Readiness(enum.Enum):
     LOADING = enum.auto()
     READY = enum.auto()
     FAILED = enum.auto()
+    UNSUITED = enum.auto()  # Its node lacks what the job requires, so it was not sent.
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +59,7 @@ class Job:
     complaint: str | None = None  # From the last worker that could not start it.
     failed: bool = False
     notices: set[str] = field(default_factory=set)
+    unplaceable_since: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -112,6 +114,7 @@ class Worker:
     exit: wire.WorkerExited | None = None
     entry: int = 0  # Which of its entries in the roster is the current one.
     servers: list[ServerStatus] = field(default_factory=list)
+    resources_used: dict[str, int] = field(default_factory=dict)
 
     @property
     def quarantine(self) -> bool:
@@ -122,3 +125,5 @@ class Worker:
 class Node:
     id: str
     demand: wire.Demand | None = None  # The last it was told.
+    hello: wire.NodeHello = field(default_factory=lambda: wire.NodeHello(""))
+    draining: bool = False

@@ -16,6 +16,14 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     loop_lag_s: float
 
 
+class NodeStatus(msgspec.Struct, frozen=True):
+    id: str
+    host: str
+    labels: dict[str, str]
+    resources: dict[str, int]
+    draining: bool
+
+
 class RunStatus(msgspec.Struct, frozen=True):
     name: str
     attached: bool
@@ -47,6 +55,8 @@ class PoolStatus(msgspec.Struct, frozen=True):
     runs: list[RunStatus]
     demand: int = 0  # Workers that the present work calls for.
     servers: list[ServerStatus] = []
+    hosts: list[NodeStatus] = []
+    unplaceable: int = 0  # Queued, and requiring what no node has.
 
 
 def server_name(url: str) -> str:

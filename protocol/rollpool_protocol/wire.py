@@ -10,6 +10,7 @@ import msgspec
 
 from rollpool_protocol.events import Overrun
 from rollpool_protocol.status import PoolStatus, ServerStatus
+from rollpool_protocol.traits import Traits
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -40,6 +41,8 @@ class WireJob(_Message, tag=1):
     run_name: str = ""  # Filled in by the broker.
     route: str = ""  # Names the agent's model and servers.
     servers: list[str] = []
+    requires: Traits | None = None
+    confidential: bool = False  # The body may hold a secret, so a journal gets it empty.
 
 
 class WireTask(_Message, tag=2):
@@ -173,9 +176,10 @@ class Notice(_Message, tag=19):
 
 
 class Unattended(_Message, tag=20):
-    """The run's work has waited this long with no worker in the pool."""
+    """The run's work has waited this long with no worker in the pool, or none that suits a job."""
 
     seconds: float
+    job: int | None = None
 
 
 # Worker and broker.
@@ -190,6 +194,7 @@ class WorkerHello(_Message, tag=30):
     capacity: int
     leases: list[int]
     jobs: list[int]
+    traits: Traits = Traits()  # Its node's.
 
 
 class WorkerWelcome(_Message, tag=31):
@@ -275,6 +280,7 @@ class Spent(_Message, tag=42):
 
 class NodeHello(_Message, tag=50):
     host: str
+    traits: Traits = Traits()
 
 
 class Demand(_Message, tag=51):
@@ -291,6 +297,7 @@ class Vitals(_Message):
 
 class NodeReport(_Message, tag=52):
     workers: list[Vitals]
+    draining: bool = False
 
 
 class WorkerExited(_Message, tag=53):
@@ -304,6 +311,13 @@ class WorkerExited(_Message, tag=53):
 
 class GivenUp(_Message, tag=54):
     worker: str
+
+
+class Drain(_Message, tag=55):
+    """From an operator, who is answered with the status, and on to each of these nodes."""
+
+    nodes: list[str]
+    grace_s: float
 
 
 # Anyone and broker.
@@ -350,6 +364,7 @@ Message = (
     | NodeReport
     | WorkerExited
     | GivenUp
+    | Drain
     | StatusRequest
     | StatusReply
     | Policy
