@@ -30,6 +30,7 @@ _STATEFUL = (
     *("response_format", "structured_outputs", "json_schema", "regex", "ebnf", "grammar"),
     *("stop", "min_tokens", "frequency_penalty", "presence_penalty"),
 )
+_MOST_STRADDLES = 2  # A reply that takes longer than a training step would never get through.
 
 
 class Lease(Protocol):
@@ -47,7 +48,7 @@ class Capture(ABC):
         self._api, self._tokens, self._notify = api, tokens, notify
         self._may_continue = tokens.continue_aborted
         self._fragment: Exact | None = None  # What was sampled before the last abort.
-        self._aborts = 0
+        self._aborts = self._straddles = 0
 
     async def prepare(self, draft: "Draft") -> None:  # noqa: B027
         """Do what must not hold up the event loop."""
@@ -83,8 +84,12 @@ class Capture(ABC):
             keep = self._can_continue(draft.settings, exact) and self._hold(draft.settings, choice)
             self._fragment = exact if keep else None
             raise Aborted(finish_reason, progressed=keep)
-        if exact.flaw == "unknown_version" and version is None and lease.version is not None:
-            self._fragment = None  # An update came between, and the server does not say where.
+        # An update came between, and the server does not say at which token.
+        straddled = (
+            exact.flaw == "unknown_version" and version is None and lease.version is not None
+        )
+        if straddled and self._straddles < _MOST_STRADDLES:
+            self._fragment, self._straddles = None, self._straddles + 1
             raise Aborted("weights changed")
 
         choice["message"], choice["finish_reason"] = self._message(draft, exact, choice)
@@ -109,6 +114,8 @@ class Capture(ABC):
         if self._aborts:
             way = "continued" if self._fragment else "sampled again"
             notes.append(f"the server aborted the reply, and it was {way}")
+        if self._straddles:
+            notes.append("the weights changed during the reply, and it was sampled again")
         if exact.flaw:
             notes.append(f"unfit for training: {exact.problem}")
             if exact.flaw == "missing_ids":  # A matter of the set-up, so every call will have it.
