@@ -146,6 +146,8 @@ class Jobs:
                 job.model = ModelClient(
                     agent, job.limits, services.clock, services.fleet, notify, job.gate, agent.model
                 )
+                with Scope(services.clock, seconds):
+                    await job.model.drafter.start()
             except Expired:
                 failure = f"it did not start in {seconds:g} s (timeout 'setup')"
             except UsageError as error:

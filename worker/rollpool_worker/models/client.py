@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 from rollpool_episode.agent import Agent
 from rollpool_episode.settings import Limits, over_limit
+from rollpool_episode.tokenlog import UNKNOWN
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Clock, Expired, Scope
@@ -24,7 +25,7 @@ from rollpool_worker.models.drafts import Draft, Drafter
 from rollpool_worker.models.fleet import Fleet
 from rollpool_worker.models.http import Broken, Origin, Response, TooLarge, Unreachable
 from rollpool_worker.models.refusals import Cause, Refusal
-from rollpool_worker.models.replies import BadReply, Reply, read_reply
+from rollpool_worker.models.replies import Aborted, BadReply, Reply
 from rollpool_worker.models.responses_api import ResponsesApi
 from rollpool_worker.models.routing import Caller, Router, Ticket
 
@@ -62,13 +63,13 @@ class ModelClient:
     ) -> None:
         """`policy` is the model of the job's agent, or None if this one is not trained with it."""
         self._limits, self._clock, self._notify = limits, clock, notify
-        self._api = api = _APIS[agent.api]
+        self.drafter = Drafter(agent, _APIS[agent.api], notify)
+        self._api = api = self.drafter.api
         self._key_variable = agent.api_key_env or api.key_variable
         self._secrets: list[str] = []
         target = partial(self._target, self._headers(agent), fleet)
         self._router = Router(agent, fleet, gate, policy, target)
         self._session_header = (agent.session_header or "").encode()
-        self.drafter = Drafter(agent, api, notify)
 
     async def complete(
         self, caller: Caller, prompt: Prompt, options: Json, longest: int | None = None
@@ -78,7 +79,10 @@ class ModelClient:
         `longest` is what the rollout's budget leaves for the reply.
         """
         try:
-            return await self._complete(caller, self.drafter.draft(prompt, options, longest))
+            draft = self.drafter.draft(prompt, options, longest)
+            if draft.capture:
+                await draft.capture.prepare(draft)
+            return await self._complete(caller, draft)
         except Malformed as error:
             message = f"the request cannot be put to the model's API: {error}"
             raise Fault("model", message, "request_refused") from None
@@ -102,6 +106,8 @@ class ModelClient:
                     return answer
                 if not self.drafter.adapt(answer, draft):
                     self._fail(ticket, answer)
+            except Aborted:  # The next try goes on from where this one was stopped.
+                excused, failed = excused + 1, None
             except _Setback as setback:
                 failed, text = ticket.server, shorten(self.redact(setback.text), _MOST_WORDS)
                 if not ticket.steady:  # A server may drop its calls to take new weights.
@@ -134,7 +140,7 @@ class ModelClient:
             ticket.answered()
             if response.status != 200:
                 return Refusal(response)
-            reply = _read(server, response, limits, self._api)
+            reply = self._read(ticket, draft, response)
             ticket.served(reply.prompt_tokens, reply.completion_tokens)
             # A server that reports no usage still counts against the budget, by estimate.
             tokens = reply.prompt_tokens + reply.completion_tokens
@@ -160,6 +166,19 @@ class ModelClient:
             ) from None
         finally:
             ticket.close(tokens)
+
+    def _read(self, ticket: Ticket[_Server], draft: Draft, response: Response) -> Reply:
+        try:
+            reply = self.drafter.read(draft, response.body, self._limits, ticket)
+        except Aborted as error:
+            if error.progressed:
+                raise
+            raise _Setback(f"{ticket.target.url}: {error}") from None
+        except BadReply as error:
+            raise _Setback(f"{ticket.target.url}: {error}: {Refusal(response).words}") from None
+        if reply.exact:
+            self._router.insist(None if v == UNKNOWN else v for v, _ in reply.exact.versions)
+        return reply
 
     def _fail(self, ticket: Ticket[_Server], refusal: Refusal) -> NoReturn:
         words = shorten(self.redact(refusal.words), _MOST_WORDS)
@@ -226,10 +245,3 @@ def _server(
     connections = origin(parts.scheme, parts.netloc)
     head = connections.head(f"{path}?{parts.query}" if parts.query else path, headers)
     return _Server(f"{parts.scheme}://{parts.netloc}{path}", connections, head)
-
-
-def _read(server: _Server, response: Response, limits: Limits, api: Api) -> Reply:
-    try:
-        return read_reply(response.body, limits, api)
-    except BadReply as error:
-        raise _Setback(f"{server.url}: {error}: {Refusal(response).words}") from None
