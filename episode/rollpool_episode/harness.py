@@ -22,7 +22,7 @@ class HarnessContext(Protocol):
     task: Task
     model: str
     messages: list[dict[str, Any]]
-    """The task's opening messages, in OpenAI chat form. The agent's skills are listed in them."""
+    """The conversation to go on from, in OpenAI chat form. The agent's skills are listed in it."""
     tools: list[dict[str, Any]]
     """The rollout's tools, in OpenAI chat form."""
     base_url: str
@@ -63,7 +63,10 @@ class Harness(ABC):
 
     @abstractmethod
     def run(self, context: HarnessContext) -> Awaitable[None] | None:
-        """Play one rollout. After a crash it is run again, and given the recorded replies."""
+        """Play one rollout, or one turn of a task that drives the exchange itself.
+
+        After a crash it is run again, and given the recorded replies.
+        """
 
     def describe(self) -> str:
         """What traces call it. Add the settings that make two of a class differ, but no secret."""

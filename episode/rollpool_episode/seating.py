@@ -22,7 +22,8 @@ def seats_of(taskset: "Taskset[Task]", agent: "Agent") -> "dict[str, Agent]":
     """The taskset's other seats, checked, and each saying whether it is trained."""
     from rollpool_episode.agent import Agent
 
-    given, where = taskset.seats(agent), f"{type(taskset).__name__}.seats()"
+    cls = type(taskset)  # A setting may be called `seats` too.
+    given, where = cls.seats(taskset, agent), f"{cls.__name__}.seats()"
     if not (isinstance(given, Mapping) and all(isinstance(a, Agent) for a in given.values())):
         raise UsageError(f"{where} must return a dict from names to rp.Agent instances.")
     if len(given) > _MOST_SEATS:
@@ -31,8 +32,8 @@ def seats_of(taskset: "Taskset[Task]", agent: "Agent") -> "dict[str, Agent]":
     for name, seated in given.items():
         if name == MAIN or not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise UsageError(
-                f"{where} names a seat {name!r}. Use a letter and then up to 63 of A-Z a-z 0-9 _ -, "
-                f"but not {MAIN!r}, which is the run's own agent."
+                f"{where} names a seat {name!r}. Use a letter and then up to 63 of "
+                f"A-Z a-z 0-9 _ -, but not {MAIN!r}, which is the run's own agent."
             )
         changes: dict[str, object] = {"trainable": bool(seated.trainable)}
         if seated.trainable and agent.tokens and not seated.tokens:

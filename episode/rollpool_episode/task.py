@@ -1,13 +1,13 @@
 """One problem with its scoring, and a source of such problems."""
 
-from collections.abc import AsyncIterable, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import to_jsonable_python
 
-from rollpool_episode.agent import Agent
+from rollpool_episode.agent import OPERATIONAL, Agent, public_fields
 from rollpool_episode.marks import pin_annotations
 from rollpool_episode.runtime import Sandbox
 from rollpool_episode.settings import Seconds, Timed
@@ -99,17 +99,66 @@ class Taskset(_Source[TaskT]):
         settings = {name: getattr(self, name) for name in type(self).model_fields}
         return {name: value for name, value in settings.items() if isinstance(value, Agent)}
 
+    def select(
+        self,
+        *,
+        where: Mapping[str, object] | Callable[[TaskT], object] | None = None,
+        shuffle: int | None = None,
+        skip: int = 0,
+        take: int | None = None,
+        system_prompt: str | None = None,
+    ) -> Self:
+        """A copy whose `load` filters, shuffles with a seed, skips and takes, in that order.
+
+        `where` is a test, or the value (or list of values) that each named field must have.
+        `system_prompt` replaces that of every task, and "" removes it.
+        """
+        from rollpool_episode.selection import Selected
+
+        steps = {"where": where, "shuffle": shuffle, "skip": skip, "take": take}
+        copy = self.model_copy()
+        # Not fields: they stay in the client, and cannot clash with a subclass's own settings.
+        vars(copy).update(
+            load=Selected(copy.load, self.endless, steps | {"system_prompt": system_prompt}),
+            endless=self.endless and take is None,
+        )
+        return copy
+
 
 def public_settings(taskset: Taskset[Task]) -> dict[str, Any]:
     """Its fields as JSON that is the same in every process. Any other value counts by its type."""
 
     def plain(value: object) -> Any:
+        if _holds_agent(value):
+            return _without_secrets(value, plain)
         if isinstance(value, set | frozenset):
             return sorted(map(plain, value), key=repr)
         name = getattr(value, "__qualname__", type(value).__qualname__)
         return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: f"<{name}>")
 
-    return {name: plain(getattr(taskset, name)) for name in type(taskset).model_fields}
+    settings = {name: plain(getattr(taskset, name)) for name in type(taskset).model_fields}
+    if selections := getattr(taskset.load, "settings", None):
+        settings["select"] = plain(selections())
+    return settings
+
+
+def _holds_agent(value: object) -> bool:
+    if isinstance(value, BaseModel):
+        return isinstance(value, Agent) or _holds_agent(dict(value))
+    if isinstance(value, dict):
+        return any(map(_holds_agent, value.values()))
+    return isinstance(value, list | tuple) and any(map(_holds_agent, value))
+
+
+def _without_secrets(value: Any, plain: Callable[[object], Any]) -> Any:
+    if isinstance(value, Agent):
+        # Defaults are left out, so that a release which adds a field changes no settings.
+        fields = public_fields(value).items()
+        defaults = {name: field.default for name, field in type(value).model_fields.items()}
+        return {k: plain(v) for k, v in fields if k not in OPERATIONAL and v != defaults[k]}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return {str(key): plain(item) for key, item in dict(value).items()}
 
 
 def taskset_name(taskset: Taskset[Task]) -> str:

@@ -11,9 +11,11 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
+from rollpool_episode.episode import Episode
 from rollpool_episode.errors import describe
 from rollpool_episode.marks import Role, marked
 from rollpool_episode.runtime import Runtime
+from rollpool_episode.seating import MAIN
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
 from rollpool_episode.trace import Trace
@@ -26,8 +28,9 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class Method:
     name: str
     function: Callable[..., Any]
-    wants: dict[str, type]  # By parameter: Trace, Task, Runtime, or a subclass of State.
+    wants: dict[str, type]  # By parameter: Trace, Task, Runtime, Episode, or a State's class.
     weight: float = 1.0
+    seat: str = MAIN  # Whose reward it is.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,8 @@ class TaskPlan:
             _method(name, getattr(cls, name)) if inspect.isfunction(getattr(cls, name, 0)) else None
             for name in ("setup", "finalize", "teardown")
         )
+        play = getattr(cls, "play", None)
+        self.play = _method("play", play, usual=Episode) if inspect.isfunction(play) else None
         self.has_toolsets = cls.toolsets is not Task.toolsets
 
 
@@ -84,20 +89,30 @@ def forget_tools() -> None:
 
 
 def _methods(cls: type, role: Role) -> list[Method]:
-    return [_method(name, function, mark.weight) for name, function, mark in marked(cls, role)]
+    return [
+        _method(name, fn, mark.weight, getattr(mark, "seat", MAIN))
+        for name, fn, mark in marked(cls, role)
+    ]
 
 
-def _method(name: str, function: Callable[..., Any], weight: float = 1.0) -> Method:
+def _method(
+    name: str,
+    function: Callable[..., Any],
+    weight: float = 1.0,
+    seat: str = MAIN,
+    usual: type = Trace,
+) -> Method:
     wants, others = _split(function)
     needed = [parameter for parameter in others if parameter.default is parameter.empty]
-    if len(needed) == 1 and Trace not in wants.values():
-        wants[needed.pop().name] = Trace  # Whatever it is called, and annotated or not.
+    if len(needed) == 1 and usual not in wants.values():
+        wants[needed.pop().name] = usual  # Whatever it is called, and annotated or not.
     if needed:
         raise UsageError(
             f"{function.__qualname__} has a parameter, {needed[-1].name!r}, that cannot be filled. "
-            "It may take the trace, and parameters annotated with a subclass of rp.State."
+            "It may take the trace, and parameters annotated with rp.Episode, rp.Runtime or a "
+            "subclass of rp.State."
         )
-    return Method(name, function, wants, weight)
+    return Method(name, function, wants, weight, seat)
 
 
 def _split(function: Callable[..., Any]) -> tuple[dict[str, type], list[inspect.Parameter]]:
@@ -112,7 +127,7 @@ def _split(function: Callable[..., Any]) -> tuple[dict[str, type], list[inspect.
             except NameError:
                 hint = parameter.annotation
         is_class = isinstance(hint, type) and not typing.get_origin(hint)
-        if is_class and issubclass(hint, State | Task | Trace | Runtime):
+        if hint is Episode or (is_class and issubclass(hint, State | Task | Trace | Runtime)):
             wants[parameter.name] = Task if issubclass(hint, Task) else hint
         elif parameter.kind not in _VARIADIC:
             others.append(parameter.replace(annotation=hint))

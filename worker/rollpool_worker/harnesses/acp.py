@@ -50,9 +50,12 @@ async def converse(
             await session.open(runtime, tools, play.timeout("setup"))
         finally:
             play.scope.resume()
-        for turn in prompts.turns(messages):
-            if play.ending is None:
-                await session.say(turn)
+        said: list[prompts.Message] | None = messages
+        while said is not None:
+            for turn in prompts.turns(said):
+                if play.ending is None:
+                    await session.say(turn)
+            said = await play.listen() if play.listen and play.ending is None else None
     except _Broken as broken:
         return str(broken)
     else:

@@ -14,7 +14,9 @@ from rollpool_worker.harnesses.shell import Shell
 _SHOWN_BYTES = 16 << 10  # From each end of a command's output.
 
 
-class _Terminal(State):
+class Terminal(State):
+    """Unlike other state, it is not shared between seats."""
+
     shell: Shell = Field(default_factory=Shell)
     turn: asyncio.Lock = Field(default_factory=asyncio.Lock)  # A reply's calls run in its order.
 
@@ -24,7 +26,7 @@ class BashHarness(Toolset):
     async def bash(
         self,
         runtime: Runtime,
-        terminal: _Terminal,
+        terminal: Terminal,
         command: str,
         timeout: Annotated[float, Field(gt=0, description="Seconds until it is stopped.")] = 120,
     ) -> str:
@@ -43,7 +45,7 @@ class BashHarness(Toolset):
         return text + ending or "[no output]"
 
     @tool
-    async def write_file(self, runtime: Runtime, terminal: _Terminal, path: str, text: str) -> str:
+    async def write_file(self, runtime: Runtime, terminal: Terminal, path: str, text: str) -> str:
         """Create or overwrite a file. A relative path starts at the first working folder."""
         async with terminal.turn:
             await runtime.write(path, text)
@@ -51,7 +53,7 @@ class BashHarness(Toolset):
 
     @tool
     async def edit_file(
-        self, runtime: Runtime, terminal: _Terminal, path: str, old: str, new: str
+        self, runtime: Runtime, terminal: Terminal, path: str, old: str, new: str
     ) -> str:
         """Replace the text `old`, which must occur exactly once in a file, with `new`.
 

@@ -2,14 +2,14 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 from rollpool_episode import jsontext
 from rollpool_episode.command import split
-from rollpool_worker.faults import Halt
+from rollpool_worker.errands import Errands, running_loop
 from rollpool_worker.harnesses import program, prompts
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.rollout.tools import run_tool
@@ -23,56 +23,35 @@ class Context:
         self.messages = copy.deepcopy(opening)
         self.tools = copy.deepcopy(play.toolbox.schemas())
         self.base_url, self.api_key = base_url, secret
-        self._play, self._port, self._loop = play, port, asyncio.get_running_loop()
-        self._errands: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._play, self._port = play, port
+        self._errands = Errands("its harness has ended")
 
     @cached_property
     def client(self) -> Any:
         from rollpool_worker.harnesses import sdk
 
-        if (loop := _running_loop()) is None:
+        if (loop := running_loop()) is None:
             return sdk.blocking_client(self.base_url).with_options(api_key=self.api_key)
         # A connection belongs to one loop, and a `def run` may have started its own.
-        make = sdk.async_client if loop is self._loop else sdk.new_async_client
+        make = sdk.async_client if loop is self._errands.loop else sdk.new_async_client
         return make(self.base_url).with_options(api_key=self.api_key)
 
     def call_tool(self, tool_call_id: str) -> Any:
-        return self._on_loop(partial(self._call_tool, tool_call_id))
+        return self._errands.run(partial(self._call_tool, tool_call_id))
 
     def open_runtime(self) -> Any:
-        return self._on_loop(self._play.open_runtime)
+        return self._errands.run(self._play.open_runtime)
 
     def environment(self) -> Any:
-        return self._on_loop(self._environment)
+        return self._errands.run(self._environment)
 
     def run_program(
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, acp: bool = False
     ) -> Any:
-        return self._on_loop(partial(self._run_program, split(command), env or {}, acp))
+        return self._errands.run(partial(self._run_program, split(command), env or {}, acp))
 
     async def close(self) -> None:
-        """End what the harness has left running: a thread cannot be cancelled, but this can."""
-        self._closed = True
-        if self._errands:
-            for errand in self._errands:
-                errand.cancel()
-            await asyncio.wait(self._errands)
-
-    def _on_loop(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        if (loop := _running_loop()) is self._loop:
-            return work()
-        future = asyncio.run_coroutine_threadsafe(self._errand(work), self._loop)
-        return future.result() if loop is None else asyncio.wrap_future(future)
-
-    async def _errand(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        if self._closed:
-            raise Halt("its harness has ended")
-        task = asyncio.current_task()
-        assert task is not None
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
-        return await work()
+        await self._errands.close()
 
     async def _call_tool(self, tool_call_id: str) -> dict[str, Any]:
         play = self._play
@@ -106,10 +85,3 @@ class Context:
             server = program.mcp_server(ours["ANTHROPIC_BASE_URL"], secret)
             talk = partial(module.converse, play, runtime, server, self.messages)
         await program.run(play, command, ours | dict(env), secret, talk)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

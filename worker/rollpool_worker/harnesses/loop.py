@@ -13,9 +13,7 @@ from rollpool_worker.rollout.tools import run_tool
 
 async def play_with_tools(play: Play, opening: list[dict[str, Any]]) -> None:
     recorder, history = play.recorder, play.recorder.history
-    node = ROOT
-    for message in opening:
-        node = recorder.node(node, jsontext.encode(message))
+    node = _extend(play, ROOT, opening)
     while True:
         try:
             call, reply = await call_model(play, node, play.toolbox.options)
@@ -27,7 +25,10 @@ async def play_with_tools(play: Play, opening: list[dict[str, Any]]) -> None:
                 raise
             continue
         if not (requests := reply.get("tool_calls")):
-            return
+            if play.listen is None or (messages := await play.listen()) is None:
+                return
+            node = _extend(play, history.calls[call].reply, messages)
+            continue
         if len(requests) == 1:
             runs = [await run_tool(play, call, 0, requests[0])]
         else:
@@ -35,6 +36,12 @@ async def play_with_tools(play: Play, opening: list[dict[str, Any]]) -> None:
         node = history.calls[call].reply
         for run in runs:
             node = recorder.node(node, history.tool_runs[run].body, run)
+
+
+def _extend(play: Play, node: int, messages: list[dict[str, Any]]) -> int:
+    for message in messages:
+        node = play.recorder.node(node, jsontext.encode(message))
+    return node
 
 
 async def _run_together(play: Play, call: int, requests: list[dict[str, Any]]) -> list[int]:

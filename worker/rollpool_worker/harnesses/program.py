@@ -48,7 +48,8 @@ async def prepare(
         "ROLLPOOL_MESSAGES_FILE": File("messages.json", jsontext.encode(messages), False),
         "ROLLPOOL_MCP_CONFIG": File("mcp.json", jsontext.encode(config), False),
     }
-    folder = await put_files(runtime, "task", list(files.values()))
+    name = "task" if play.host is None else f"task-{play.seat}"  # Seats may share a runtime.
+    folder = await put_files(runtime, name, list(files.values()))
     env = {name: f"{folder}/{file.path}" for name, file in files.items()} | {
         "OPENAI_BASE_URL": f"{origin}/v1",
         "OPENAI_API_KEY": secret,

@@ -5,7 +5,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rollpool_episode.episode import Episode
+from rollpool_episode.history import Message
 from rollpool_episode.runtime import Runtime
+from rollpool_episode.seating import MAIN
 from rollpool_episode.settings import DEFAULT_TIMEOUTS, Timed
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State
@@ -24,10 +27,12 @@ from rollpool_worker.signatures import Method
 
 if TYPE_CHECKING:
     from rollpool_worker.runtimes.handle import Tenancy
+    from rollpool_worker.seats.table import Table
 
 
 class Play:
     __slots__ = (
+        "assign",
         "attempt",
         "attempts",
         "budget",
@@ -37,6 +42,7 @@ class Play:
         "id",
         "job",
         "last_refusal",
+        "listen",
         "model_timeout_s",
         "on_end",
         "recorder",
@@ -46,6 +52,7 @@ class Play:
         "stage",
         "states",
         "stop_reason",
+        "table",
         "task",
         "tenancy",
         "timeouts",
@@ -55,13 +62,26 @@ class Play:
         "wire",
     )
     task: Task
-    scope: Scope  # Of the present stage.
+    scope: Scope  # Of the present stage, or of the agent's turns in a task that drives them.
+    # These differ for the other seats of an episode.
+    seat = MAIN
+    host: "Play | None" = None
+    apart = False
 
-    def __init__(self, services: Services, job: Job, attempt: Attempt, assign: wire.Assign) -> None:
+    def __init__(
+        self,
+        services: Services,
+        job: Job,
+        attempt: Attempt,
+        assign: wire.Assign,
+        recorder: Recorder | None = None,
+    ) -> None:
         self.services, self.job, self.attempt = services, job, attempt
-        self.wire, self.attempts = assign.task, assign.attempt
+        self.assign, self.wire, self.attempts = assign, assign.task, assign.attempt
         self.id, self.group_id = assign.task.id, assign.task.group_id
-        self.recorder = Recorder(assign.history, job.limits, partial(services.core.record, attempt))
+        self.recorder = recorder or Recorder(
+            assign.history, job.limits, partial(services.core.record, attempt)
+        )
         self.toolbox = job.toolbox
         self.served: Any = None  # What the MCP server keeps about this rollout.
         self.states: dict[type, State] = {}
@@ -77,6 +97,20 @@ class Play:
         self.unrepeatable = 0  # Such tools that are running now.
         self.deeds: dict[tuple[int, int], asyncio.Event] = {}  # Their calls, each set when over.
         self.last_refusal: Fault | None = None  # Of a call that a harness has not made good.
+        self.table: Table | None = None
+        self.listen: Callable[[], Awaitable[list[Message] | None]] | None = None
+        """Ends the agent's turn, and gives the messages of its next one, if it is to have one."""
+
+    @property
+    def trainable(self) -> bool:
+        return self.job.agent.trainable is not False
+
+    def seats(self) -> "Table":
+        if self.table is None:
+            from rollpool_worker.seats.table import Table
+
+            self.table = Table(self)
+        return self.table
 
     def begin(self, task: Task) -> None:
         self.task = task
@@ -130,7 +164,7 @@ class Play:
         return await self.call(method, target, scope, given)
 
     def arguments(self, method: Method) -> dict[str, object]:
-        return {name: self._supply(wanted) for name, wanted in method.wants.items()}
+        return {name: self.supply(wanted) for name, wanted in method.wants.items()}
 
     def permit(self) -> Awaitable[None] | None:
         return self._await_permit() if self.job.metered else None
@@ -158,14 +192,20 @@ class Play:
         if not await answer:
             raise Fault("model", "the run's token budget is spent", "budget_spent")
 
-    def _supply(self, wanted: type) -> object:
+    def supply(self, wanted: type) -> object:
         if wanted is Trace:
             so_far = Outcome("ok", self.stop_reason, timing=dict(self.timing))
             if self.tenancy is not None:
                 so_far.artifacts = self.tenancy.artifacts
+            if self.table is not None:
+                so_far.seats = self.table.outcomes()
             return Trace(self.wire, self.job.labels, self.attempts, so_far, self.recorder.history)
         if wanted is Task:
             return self.task
+        if wanted is Episode:
+            from rollpool_worker.seats.handles import EpisodeHandle
+
+            return EpisodeHandle(self.seats(), self)
         if Runtime in wanted.__mro__:
             return self.choose_runtime().handle
         if wanted not in self.states:

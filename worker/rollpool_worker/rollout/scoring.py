@@ -5,6 +5,7 @@ import reprlib
 from typing import Any
 
 from rollpool_episode.errors import user_traceback
+from rollpool_episode.seating import MAIN
 from rollpool_protocol.events import Outcome
 from rollpool_protocol.text import encodable
 from rollpool_worker.faults import Fault
@@ -14,23 +15,35 @@ from rollpool_worker.signatures import Method
 
 async def score(play: Play) -> Outcome:
     plan = play.job.plan
-    rewards = {method.name: await _measure(play, method) for method in plan.rewards}
-    metrics = {method.name: await _measure(play, method) for method in plan.metrics}
-    total = sum((rewards[method.name] * method.weight for method in plan.rewards), 0.0)
-    if not math.isfinite(total):
-        raise Fault("scoring", f"the weighted sum of {rewards} is not finite")
+    metrics: dict[str, float] = {}
+    scores: dict[str, tuple[float, dict[str, float]]] = {}
+    for method in plan.rewards:
+        total, rewards = scores.get(method.seat) or (0.0, {})
+        rewards[method.name] = value = await _measure(play, method, metrics)
+        if not math.isfinite(total := total + value * method.weight):
+            raise Fault("scoring", f"the weighted sum of {rewards} is not finite")
+        scores[method.seat] = total, rewards
+    for method in plan.metrics:
+        metrics[method.name] = await _measure(play, method, metrics)
+    total, rewards = scores.pop(MAIN, None) or (0.0, {})
+    if scores or play.table is not None:
+        table = play.seats()
+        table.scores, metrics = scores, table.metrics | metrics
     return Outcome("ok", play.stop_reason, None, total, rewards, metrics)
 
 
-async def _measure(play: Play, method: Method) -> float:
+async def _measure(play: Play, method: Method, metrics: dict[str, float]) -> float:
     try:
         value = await play.call(method, play.task, play.scope)
     except (Exception, SystemExit) as error:
         raise Fault("scoring", f"{method.name}: {user_traceback(error)}") from None
-    number = _number(value)
+    number = value if type(value) is float else _number(value)
     if not math.isfinite(number):
         shown = encodable(reprlib.repr(value))
         raise Fault("scoring", f"{method.name} returned {shown}, which is not a finite number")
+    # A grader marks an answer that it could not check in time.
+    if type(value) is not float and isinstance(late := getattr(value, "timed_out", None), bool):
+        metrics[f"{method.name}_timed_out"] = float(late)
     return number
 
 

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from rollpool_episode import jsontext
 from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_episode.settings import too_deep
-from rollpool_protocol.events import ToolRun
+from rollpool_protocol.events import SEAT_SHIFT, ToolRun
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import CallScope, Expired, Scope
 from rollpool_worker.faults import Fault, Halt
@@ -42,7 +42,8 @@ async def run_tool(
     if play.ending is not None:
         raise play.ending
     recorded = recorder.recorded_run(call, position)
-    scope = CallScope(play.services.clock, play.timeout("tool"), play.scope, place)
+    marker = place if play.host is None else (call, position | play.job.seat_number << SEAT_SHIFT)
+    scope = CallScope(play.services.clock, play.timeout("tool"), play.scope, marker)
     if overran:
         output = _too_slow(function["name"], play.timeout("tool"))
     elif (mounted := play.toolbox.tools.get(function["name"])) is None:
@@ -194,7 +195,8 @@ async def _invoke_once(
         message = f"the unrepeatable tool {name} may have run in an attempt that was lost"
         raise play.end(Fault("tool", message, "unrepeatable"))
     play.deeds[place] = over = asyncio.Event()
-    play.unrepeatable += 1
+    whole = play.host or play
+    whole.unrepeatable += 1
     try:
         play.recorder.intend(*place)
         await _stored(play)
@@ -202,4 +204,4 @@ async def _invoke_once(
         return await _invoke(play, mounted, work, scope)
     finally:
         over.set()
-        play.unrepeatable -= 1
+        whole.unrepeatable -= 1

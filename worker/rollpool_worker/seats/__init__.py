@@ -1,0 +1,1 @@
+"""Episodes that a task drives itself, or in which several agents take part."""
