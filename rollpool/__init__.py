@@ -44,6 +44,7 @@ __all__ = [
     "MCPServer",
     "Pool",
     "PoolError",
+    "Rubric",
     "Runtime",
     "Sample",
     "Samples",

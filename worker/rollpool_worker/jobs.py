@@ -1,6 +1,7 @@
 """The jobs that a worker has loaded, and the shared toolsets behind them."""
 
 import asyncio
+import copy
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from rollpool_episode import shipping
 from rollpool_episode.agent import Agent
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.folders import Skill
+from rollpool_episode.seating import MAIN
 from rollpool_episode.settings import DEFAULT_TIMEOUTS, Limits
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Labels
@@ -25,7 +27,7 @@ from rollpool_worker.models.client import ModelClient
 from rollpool_worker.runtimes.needs import vet
 from rollpool_worker.services import Services
 from rollpool_worker.signatures import TaskPlan, forget_tools
-from rollpool_worker.toolbox import Toolbox
+from rollpool_worker.toolbox import Invoke, Toolbox
 
 T = TypeVar("T")
 _importing = threading.Lock()  # Loading changes what module names mean.
@@ -50,6 +52,7 @@ class Job:
     skills: list[Skill]
     toolbox: Toolbox
     wants_runtime: bool
+    seat_number = 0
 
     def __init__(self, spec: wire.WireJob, gate: Gate) -> None:
         self.id, self.gate = spec.id, gate
@@ -58,7 +61,14 @@ class Job:
         self.failure: str | None = None
         self.unused = asyncio.Event()
         self.scope: Scope | None = None
+        self.seats: dict[str, Job] = {}
+        """The job as each other seat sees it: with that seat's agent, model and limits."""
         self._users = 1  # The broker, until it closes the job.
+
+    def redact(self, text: str) -> str:
+        for job in self, *self.seats.values():
+            text = job.model.redact(text)
+        return text
 
     def hold(self) -> None:
         self._users += 1
@@ -142,10 +152,8 @@ class Jobs:
                 job.toolbox = await equip(agent, job.plan, shared.toolbox, invoke)
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
                 job.wants_runtime = vet(agent, job.plan, job.toolbox, services)
-                notify = partial(services.core.notify, job.id)
-                job.model = ModelClient(
-                    agent, job.limits, services.clock, services.fleet, notify, job.gate, agent.model
-                )
+                job.model = self._client(job)
+                await self._seat_others(job, parcel, invoke)
                 with Scope(services.clock, seconds):
                     await job.model.drafter.start()
             except Expired:
@@ -159,6 +167,35 @@ class Jobs:
             if shared.toolbox is not toolbox:
                 await self._stop(job, toolbox)
         return f"the taskset {name} cannot start: {failure}"
+
+    def _client(self, job: Job) -> ModelClient:
+        services, agent = self._services, job.agent
+        notify = partial(services.core.notify, job.id)
+        policy = None if agent.trainable is False else agent.model
+        return ModelClient(
+            agent, job.limits, services.clock, services.fleet, notify, job.gate, policy
+        )
+
+    async def _seat_others(self, job: Job, parcel: shipping.Parcel, invoke: Invoke) -> None:
+        for method in job.plan.rewards:
+            if method.seat != MAIN and method.seat not in parcel.seats:
+                raise UsageError(
+                    f"the reward {method.name!r} is for the seat {method.seat!r}, and the seats "
+                    f"are: {', '.join([MAIN, *parcel.seats])}."
+                )
+        for number, (name, shown) in enumerate(parcel.labels.seats, 1):
+            seat, unpack = copy.copy(job), partial(shipping.unpack_agent, seat=name)
+            seat.agent = await invoke(partial(_exclusively, unpack, parcel))
+            seat.seat_number, seat.skills = number, parcel.seats[name].skills
+            seat.labels = Labels(job.labels.taskset, shown)
+            seat.limits = Limits(**seat.agent.limits)
+            seat.plan = copy.copy(job.plan)
+            seat.plan.stops = []  # They are asked before the main agent's calls.
+            try:
+                seat.model = self._client(seat)
+            except UsageError as error:
+                raise UsageError(f"seat {name!r}: {error}") from None
+            job.seats[name] = seat
 
     async def _stop(self, job: Job, toolbox: Toolbox | None) -> None:
         if toolbox is not None:

@@ -69,6 +69,15 @@ class Toolbox:
                 await inside._start_elsewhere(toolset, invoke, await open_runtime())
             self.tools, self.options = inside.tools, inside.options
 
+    def borrow(self, other: "Toolbox", but: type[Toolset]) -> None:
+        """Offer another's tools too. That one starts and stops them."""
+        self.tools |= {n: tool for n, tool in other.tools.items() if type(tool.toolset) is not but}
+        self._offer()
+
+    def lend(self, toolset: Toolset) -> None:
+        """Offer a toolset that runs here, and has no setup or teardown."""
+        self._mount(toolset, tools_of(type(toolset)), None)
+
     def schemas(self) -> list[dict[str, Any]]:
         return [mounted.tool.schema for mounted in self.tools.values()]
 
@@ -106,7 +115,10 @@ class Toolbox:
                     f"{tool.name!r}. Rename one with {way}."
                 )
             self.tools[tool.name] = mounted
-        if tools:
+        self._offer()
+
+    def _offer(self) -> None:
+        if self.tools:
             self.options = {"tools": msgspec.Raw(jsontext.encode(self.schemas()))}
 
 

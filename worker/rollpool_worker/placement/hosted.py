@@ -15,6 +15,7 @@ import msgspec
 from rollpool_episode import rows, sources
 from rollpool_episode.errors import describe
 from rollpool_episode.pickling import Bindings, Pickler
+from rollpool_episode.episode import Episode
 from rollpool_episode.runtime import Runtime
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
@@ -40,11 +41,12 @@ _turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictio
 def pack_toolset(toolset: Toolset) -> Code:
     name = type(toolset).__name__
     for tool in tools_of(type(toolset)):
-        if any(issubclass(wanted, Runtime) for wanted in tool.method.wants.values()):
-            raise UsageError(
-                f"the tool {tool.name!r} takes an rp.Runtime, which only the worker has. "
-                f"Set {name}.placement to 'worker'."
-            )
+        for wanted in tool.method.wants.values():
+            if wanted is Episode or issubclass(wanted, Runtime):
+                raise UsageError(
+                    f"the tool {tool.name!r} takes an rp.{wanted.__name__}, which only the worker "
+                    f"has. Set {name}.placement to 'worker'."
+                )
     return _pack(toolset, name)
 
 

@@ -75,7 +75,7 @@ async def call_model(
         reply.tries,
         tuple(dict.fromkeys(notes + reply.notes)) if notes else reply.notes,
         helper,
-        not helper or job.agent.train_helpers,
+        play.trainable and (not helper or job.agent.train_helpers),
         reply.exact and recorder.sampled(prompt, reply.exact),
     )
     index = recorder.call(call)

@@ -89,7 +89,7 @@ class Rollout:
         self._scope = None
         assert ending is not None
         if self._play is not None:
-            if self._set_up or self._play.tenancy is not None:
+            if self._set_up or self._play.tenancy is not None or self._play.table is not None:
                 await self._tear_down(self._play, ending)
             self._play.stage = "over"
         self._finish(ending)
@@ -116,7 +116,7 @@ class Rollout:
             play.stop_reason = halt.reason
         play.end(Halt(play.stop_reason))
         play.recorder.require_nothing_owed()
-        if play.tenancy is None and self._job.plan.finalize is None:
+        if play.tenancy is None and play.table is None and self._job.plan.finalize is None:
             play.timing["finalize"] = 0.0
         else:
             await self._stage(play, "finalize", "task", _finalize)
@@ -149,12 +149,16 @@ class Rollout:
             play.timing[stage] = seconds_since(started)
             if play.tenancy is not None and play.tenancy.fault and self._revoked is None:
                 raise play.tenancy.fault  # Whatever the code that met it has made of it.
+            if play.table is not None and self._revoked is None:
+                play.table.check()
 
     async def _setup(self, play: Play) -> None:
         plan, scope, lease = self._job.plan, play.scope, self._attempt.lease
         user = self._services.user
         play.begin(user.inline(lease, scope, decode_task, plan.cls, play.wire.row))
         scope.restart(play.timeout("setup"))  # The task's own timeouts are known only now.
+        if self._job.seats:
+            play.seats()
         if play.task.sandbox is not None:
             play.choose_runtime()
         if self._job.wants_runtime:
@@ -177,17 +181,22 @@ class Rollout:
         """Outside the rollout's scope, so that no cancellation cuts it short."""
         job, seconds = self._job, play.timeout("finalize")
         services, lease = self._services, self._attempt.lease
+        if play.table is not None:
+            await play.table.close()
         hooks: list[Callable[[Scope], Awaitable[object]]] = []
         if self._set_up and (method := job.plan.teardown) is not None:
             hooks.append(partial(play.call, method, play.task))
         if play.toolbox is not job.toolbox:
             hooks += [partial(services.call_hook, lease, h) for h in play.toolbox.take_teardowns()]
-        if (hooks or play.tenancy is not None) and isinstance(ending, Outcome):
+        has_runtime = play.tenancy is not None or (play.table is not None and play.table.tenancies)
+        if (hooks or has_runtime) and isinstance(ending, Outcome):
             await self._foretell(play, ending)
         for hook in hooks:
             await services.tear_down(job.id, seconds, hook)
         if play.tenancy is not None:
             await services.tear_down(job.id, max(seconds, _STOP_S), play.tenancy.close)
+        if play.table is not None:
+            await play.table.stop_runtimes(max(seconds, _STOP_S))
 
     async def _foretell(self, play: Play, outcome: Outcome) -> None:
         """So that a teardown which takes the worker with it does not take the outcome too."""
@@ -201,7 +210,7 @@ class Rollout:
     def _failed(self, failure: Failure) -> Outcome | Interrupted:
         if failure.code == "budget_spent":
             return Outcome("cancelled", "budget_spent")
-        failure = Failure(failure.kind, self._job.model.redact(failure.message), failure.code)
+        failure = Failure(failure.kind, self._job.redact(failure.message), failure.code)
         if self._play is not None and failure.code not in _FINAL_CODES and failure.kind != "crash":
             earlier = self._play.recorder.history.interruptions
             retries = self._job.agent.retries.get(failure.kind, 0)
@@ -233,12 +242,14 @@ def _completed(outcome: Outcome, play: Play) -> Outcome:
     outcome.timing, outcome.tip = play.timing, play.recorder.history.tip
     if play.tenancy is not None:
         outcome.artifacts = play.tenancy.artifacts
+    if play.table is not None:
+        outcome.seats = play.table.outcomes()
     return outcome
 
 
 async def _rollout(play: Play) -> None:
     try:
-        await run_harness(play)
+        await (run_harness(play) if play.job.plan.play is None else play.seats().drive())
     except Exception as error:
         # An SDK turns our answer into an exception of its own.
         raise play.ending or play.last_refusal or error from error.__cause__
@@ -250,6 +261,8 @@ async def _rollout(play: Play) -> None:
 
 
 async def _finalize(play: Play) -> None:
+    if play.table is not None:
+        await play.table.adjourn()
     if play.tenancy is not None:
         if (inside := play.toolbox.inside) is not None:  # It may be running the agent's code.
             seconds = play.timeout("finalize") / 2

@@ -90,6 +90,12 @@ class Budget:
             self._waiting.remove(ticket)
             self._publish()
 
+    def overdraw(self, need: Amounts) -> None:
+        """For a rollout that may hold a share already: if all those waited, none would finish."""
+        if any(need):
+            self._held.append(need)
+            self._publish()
+
     def give_back(self, need: Amounts) -> None:
         if any(need):
             self._held.remove(need)

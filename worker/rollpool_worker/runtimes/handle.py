@@ -131,7 +131,11 @@ class Tenancy:
                         local.folder.mkdir(parents=True)
                         await local.prepare(self._sandbox)
                         scope.pause()
-                        await self._site.budget.take(need := Amounts.of(self._sandbox))
+                        need = Amounts.of(self._sandbox)
+                        if play.host is None:
+                            await self._site.budget.take(need)
+                        else:
+                            self._site.budget.overdraw(need)
                         self._held = need
                         await turn.enter_async_context(self._site.turn_to_start())
                         scope.resume()
@@ -150,7 +154,8 @@ class Tenancy:
     def _name(self) -> str:
         play = self._play
         parts = repr((play.id, play.job.labels.taskset)).encode(), play.job.labels.agent
-        return hashlib.sha256(b"".join([*parts, play.wire.row])).hexdigest()[:20]
+        seat = b"" if play.host is None else play.seat.encode()
+        return hashlib.sha256(b"".join([*parts, play.wire.row, seat])).hexdigest()[:20]
 
 
 def _either_way(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
