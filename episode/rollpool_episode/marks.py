@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, TypeVar, overload
 
+from rollpool_episode.seating import MAIN
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 Role = Literal["tool", "reward", "group_reward", "metric", "stop"]
 _ATTRIBUTE = "__rollpool__"
-_HOOKS = ("setup", "finalize", "teardown")
+_HOOKS = ("setup", "play", "finalize", "teardown")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Mark:
     name: str | None = None
     weight: float = 1.0
     repeatable: bool = True
+    seat: str = MAIN
 
 
 def _apply(mark: Mark, method: Method | None) -> Method | Callable[[Method], Method]:
@@ -52,12 +55,12 @@ def tool(
 @overload
 def reward(method: Method, /) -> Method: ...
 @overload
-def reward(*, weight: float = 1.0) -> Callable[[Method], Method]: ...
+def reward(*, weight: float = 1.0, seat: str = MAIN) -> Callable[[Method], Method]: ...
 def reward(
-    method: Method | None = None, /, *, weight: float = 1.0
+    method: Method | None = None, /, *, weight: float = 1.0, seat: str = MAIN
 ) -> Method | Callable[[Method], Method]:
-    """Score a finished rollout with a task's method. The trace's reward is the weighted sum."""
-    return _apply(Mark("reward", weight=_finite(weight)), method)
+    """Score a finished rollout with a task's method. A seat's reward is the weighted sum."""
+    return _apply(Mark("reward", weight=_finite(weight), seat=seat), method)
 
 
 @overload
