@@ -1,0 +1,1 @@
+"""`pool.batches`: groups of rollouts, kept coming while a trainer steps."""

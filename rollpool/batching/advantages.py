@@ -1,0 +1,65 @@
+"""From a group's rewards to its advantages. Each seat is compared with itself alone."""
+
+import math
+import reprlib
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+
+Estimator = Callable[[list[float]], Iterable[float]]
+BySeat = dict[str, dict[str, float]]
+"""A number by seat, and then by rollout id."""
+
+
+def _mean(rewards: list[float]) -> list[float]:
+    mean = statistics.mean(rewards)  # Exact, so that equal rewards give zeros.
+    return [reward - mean for reward in rewards]
+
+
+def _zscore(rewards: list[float]) -> list[float]:
+    spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+    return [centred / (spread + 1e-6) for centred in _mean(rewards)]
+
+
+def _leave_one_out(rewards: list[float]) -> list[float]:
+    return [centred * len(rewards) / max(1, len(rewards) - 1) for centred in _mean(rewards)]
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    "mean": _mean,
+    "zscore": _zscore,
+    "leave_one_out": _leave_one_out,
+}
+
+
+def rewards_by_seat(traces: Sequence[Trace]) -> BySeat:
+    rewards: BySeat = {}
+    for trace in traces:
+        for seat in (trace, *trace.seats.values()):
+            if seat.reward is not None:
+                rewards.setdefault(seat.seat, {})[trace.id] = seat.reward
+    return rewards
+
+
+def varied(traces: Sequence[Trace]) -> bool:
+    return any(len(set(rewards.values())) > 1 for rewards in rewards_by_seat(traces).values())
+
+
+def estimate(traces: Sequence[Trace], how: str | Estimator) -> BySeat:
+    estimator = ESTIMATORS[how] if isinstance(how, str) else how
+    advantages: BySeat = {}
+    for seat, rewards in rewards_by_seat(traces).items():
+        returned = estimator(list(rewards.values()))
+        try:
+            values = [float(value) for value in returned]
+        except (TypeError, ValueError):
+            values = []
+        if len(values) != len(rewards) or not all(map(math.isfinite, values)):
+            raise UsageError(
+                f"advantages must give one finite number for each of the rewards "
+                f"{reprlib.repr(list(rewards.values()))}, and gave {reprlib.repr(returned)}"
+            )
+        advantages[seat] = dict(zip(rewards, values, strict=True))
+    return advantages

@@ -1,0 +1,90 @@
+"""What a trainer gets for one step, and one rank's share of it."""
+
+from dataclasses import dataclass, field, replace
+
+from rollpool.batching.advantages import BySeat
+from rollpool.batching.balance import microbatches, spread
+from rollpool.client.plan import check_whole
+from rollpool_episode.samples import Sample, Samples
+from rollpool_episode.tokenlog import UNKNOWN
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's share of a batch. Every rank has as many `microbatches`, and none is empty."""
+
+    microbatches: list[Samples] = field(repr=False)
+    loss_tokens: int
+    """In the whole batch, over all ranks: what a summed loss is divided by."""
+
+    def samples(self) -> Samples:
+        return Samples(sample for microbatch in self.microbatches for sample in microbatch)
+
+
+class Batch:
+    """Whole groups, to be trained on at the policy version `version`."""
+
+    def __init__(
+        self, groups: list[list[Trace]], advantages: BySeat, version: int, stats: dict[str, float]
+    ) -> None:
+        self.groups, self.version, self.stats = groups, version, stats
+        self._advantages = advantages
+        self._samples: Samples | None = None
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for group in self.groups for trace in group]
+
+    def samples(self) -> Samples:
+        """Every sequence to train on, with its advantage. Changes to a sample reach `shard`."""
+        if self._samples is None:
+            samples = Samples(sample for trace in self.traces for sample in trace.samples())
+            for sample in samples:
+                sample.advantage = self._advantages[sample.seat][sample.rollout_id]
+            self._samples = samples
+        return Samples(self._samples)
+
+    def shard(self, rank: int, world: int, *, max_tokens: int | None = None) -> Shard:
+        """About a `world`th of the tokens, in microbatches of at most `max_tokens` each."""
+        check_whole("world", world, 1)
+        check_whole("rank", rank, 0)
+        if rank >= world:
+            raise UsageError(f"rank must be below world, which is {world}, not {rank}")
+        samples = self.samples()
+        sizes = [len(sample.token_ids) for sample in samples]
+        if max_tokens is not None:
+            check_whole("max_tokens", max_tokens, 1)
+            if max(sizes) > max_tokens:
+                raise UsageError(
+                    f"a sample has {max(sizes):,} tokens, over max_tokens={max_tokens:,}. "
+                    "Raise it, or give the agent lower limits."
+                )
+        shares = spread(range(len(sizes)), sizes, world)
+        mine = microbatches(shares, sizes, max_tokens)[rank]
+        return Shard(
+            [Samples([samples[i] for i in part] or [_filler(samples[0])]) for part in mine],
+            sum(sum(sample.loss_mask) for sample in samples),
+        )
+
+    def __repr__(self) -> str:
+        size = f"groups={len(self.groups)}, rollouts={len(self.traces)}"
+        return f"Batch(version={self.version}, {size})"
+
+
+def _filler(like: Sample) -> Sample:
+    """Nothing to learn from, for a rank that must still take part in every collective."""
+    experts = like.routed_experts
+    return replace(
+        like,
+        token_ids=like.token_ids[:2],
+        loss_mask=[0, 0],
+        logprobs=[0.0, 0.0],
+        versions=[UNKNOWN, UNKNOWN],
+        reward=0.0,
+        advantage=0.0,
+        rollout_id="",
+        group_id="",
+        routed_experts=None if experts is None else experts[:1],
+    )

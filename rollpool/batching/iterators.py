@@ -1,0 +1,121 @@
+"""What `batches` returns, for ordinary and for `async` code."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rollpool.batching.batch import Batch
+from rollpool.batching.settings import Settings
+from rollpool.batching.state import State, first_state, read_state
+from rollpool.batching.stream import BatchStream
+from rollpool.client.desk import Desk
+from rollpool.client.thread import LoopThread
+
+
+class _Lease:
+    """The stream since the start or the last restore. It begins with the first request."""
+
+    def __init__(self, desk: Desk, settings: Settings, state: State) -> None:
+        self.state = state  # As of the last batch that reached the trainer.
+        self.ended = False
+        self._desk, self._settings = desk, settings
+        self._stream: BatchStream | None = None
+
+    async def wait(self, caller: object) -> None:
+        if self.ended:
+            return
+        if self._stream is None:
+            if (error := self._desk.connection.error) is not None:
+                raise error
+            self._desk.connection.mailbox.drain()  # An earlier stream may be about to leave.
+            self._stream = BatchStream(self._desk.connection, self._settings, self.state.copy())
+            self._desk.streams.add(self._stream)
+        await self._stream.until_ready(caller)
+
+    async def take(self) -> tuple[Batch | None, State] | None:
+        """None if the batch that was ready no longer is."""
+        if self.ended or self._stream is None:
+            return None, self.state
+        return self._stream.take() if self._stream.is_ready() else None
+
+    def end(self) -> None:
+        """Any thread may call this, and so may the garbage collector."""
+        self.ended = True
+        self._desk.connection.mailbox.post(self._leave)
+
+    def _leave(self) -> None:
+        if self._stream is not None:
+            self._stream.leave()
+            self._stream = None
+
+
+class _Resumable:
+    def __init__(self, desk: Desk, settings: Settings) -> None:
+        self._desk, self._settings = desk, settings
+        self._begin(first_state(settings))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the batches so far have got to, as plain JSON values."""
+        state, policy = self._lease.state.copy(), self._desk.connection.core.policy
+        if state.version is None or policy.updated:
+            state.version = policy.version
+        return state.as_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from there. All that was sampled so far is discarded, and its tasks come again."""
+        restored = read_state(state, self._settings)
+        self._end()
+        self._begin(restored)
+
+    def close(self) -> None:
+        """Cancel what is under way. Dropping the last reference does so too."""
+        self._end()
+
+    def _begin(self, state: State) -> None:
+        self._lease = _Lease(self._desk, self._settings, state)
+        self._end = weakref.finalize(self, self._lease.end)
+        self._end.atexit = False
+
+
+class Batches(_Resumable):
+    """An iterator of `Batch`. Nothing is sampled until the first is asked for."""
+
+    def __init__(self, desk: Desk, settings: Settings, thread: LoopThread) -> None:
+        super().__init__(desk, settings)
+        self._thread = thread
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        lease, caller, taken = self._lease, threading.current_thread(), None
+        # Two calls, since the one that a Ctrl-C interrupts runs on, and must take nothing.
+        while taken is None:
+            self._thread.call(lambda: lease.wait(caller))
+            taken = self._thread.call(lease.take)
+        batch, lease.state = taken
+        if batch is None:
+            raise StopIteration
+        return batch
+
+
+class AsyncBatches(_Resumable):
+    """`Batches`, for `async for`. Cancelling a wait for a batch loses nothing."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        lease, taken = self._lease, None
+        while taken is None:
+            await lease.wait(asyncio.current_task())
+            taken = await lease.take()
+        batch, lease.state = taken
+        if batch is None:
+            raise StopAsyncIteration
+        return batch
+
+    async def aclose(self) -> None:
+        self.close()

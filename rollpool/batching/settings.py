@@ -1,0 +1,118 @@
+"""What one call of `batches` asks for."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from rollpool.batching.advantages import ESTIMATORS, Estimator
+from rollpool.client.packages import require_types
+from rollpool.client.plan import check_positive, check_whole
+from rollpool_episode.agent import Agent
+from rollpool_episode.task import Task, Taskset, taskset_name
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+
+Tasksets = Taskset[Task] | Iterable[Taskset[Task] | tuple[Taskset[Task], float]]
+Advantages = Literal["mean", "zscore", "leave_one_out"] | Estimator
+Keep = Literal["varied"] | Callable[[list[Trace]], object] | None
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `batches` that have defaults, which `Settings` gives."""
+
+    max_staleness: int | None
+    oversample: float | None
+    advantages: Advantages
+    keep: Keep
+    replacements: int
+    epochs: int | None
+    shuffle: bool
+    seed: int
+    give_up_after: int | None
+    concurrency: int | None
+    priority: float
+
+
+@dataclass(frozen=True)
+class Source:
+    taskset: Taskset[Task]
+    weight: float
+    name: str  # Unique in its mix.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    sources: Sequence[Source]
+    agent: Agent
+    groups: int
+    group_size: int
+    max_staleness: int | None = 0
+    oversample: float | None = None
+    advantages: Advantages = "mean"
+    keep: Keep = None
+    replacements: int = 2
+    epochs: int | None = 1
+    shuffle: bool = False
+    seed: int = 0
+    give_up_after: int | None = None
+    concurrency: int | None = None
+    priority: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, least in (("groups", 1), ("group_size", 1), ("replacements", 0), ("seed", 0)):
+            check_whole(name, getattr(self, name), least)
+        for name in ("max_staleness", "epochs", "give_up_after", "concurrency"):
+            if (value := getattr(self, name)) is not None:
+                check_whole(name, value, 0 if name == "max_staleness" else 1)
+        check_positive("priority", self.priority)
+        if self.oversample is not None and not (
+            type(self.oversample) in (int, float) and 1 <= self.oversample < math.inf
+        ):
+            raise UsageError(f"oversample must be a number from 1, not {self.oversample!r}")
+        _check_choice("advantages", self.advantages, list(ESTIMATORS))
+        _check_choice("keep", self.keep, ["varied", None])
+        if self.keep == "varied" and self.group_size == 1:
+            raise UsageError("keep='varied' would drop every group of one. Raise group_size.")
+
+    @property
+    def ahead(self) -> int:
+        """How many groups may be under way, finished or not."""
+        batches = self.oversample or (2 if self.max_staleness is None else self.max_staleness + 1)
+        return math.ceil(round(batches * self.groups, 6))
+
+
+def make_settings(
+    tasksets: Tasksets, agent: Agent, groups: int, group_size: int, options: Options
+) -> Settings:
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"batches() has no option {unknown[0]!r}. It has {known}.")
+    sources = _sources(tasksets, agent)
+    if not agent.tokens:
+        if agent.api != "chat":
+            raise UsageError("batches need token ids, which only api='chat' gives")
+        agent = agent.model_copy(update={"tokens": True})
+    return Settings(sources=sources, agent=agent, groups=groups, group_size=group_size, **options)
+
+
+def _sources(tasksets: Tasksets, agent: Agent) -> list[Source]:
+    single = isinstance(tasksets, Taskset | str) or not isinstance(tasksets, Iterable)
+    sources: list[Source] = []
+    for item in [tasksets] if single else tasksets:
+        taskset, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1)
+        require_types(taskset, agent)
+        assert isinstance(taskset, Taskset)
+        name = taskset_name(taskset)
+        check_positive(f"the weight of {name}", weight)
+        twins = sum(taskset_name(source.taskset) == name for source in sources)
+        sources.append(Source(taskset, float(weight), f"{name}#{twins + 1}" if twins else name))
+    if not sources:
+        raise UsageError("a mix needs at least one taskset: [(taskset, weight), ...]")
+    return sources
+
+
+def _check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+    if not callable(value) and value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise UsageError(f"{name} must be {listed} or a function, not {value!r}")
