@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rollpool.batching.batch import Batch, Shard
     from rollpool.client.pool import AsyncPool
     from rollpool.client.sync import Pool
     from rollpool.data import read_tasks
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AsyncPool",
+    "Batch",
     "Command",
     "Elastic",
     "Episode",
@@ -50,6 +52,7 @@ __all__ = [
     "Samples",
     "Sandbox",
     "Seat",
+    "Shard",
     "State",
     "Task",
     "Taskset",
@@ -67,6 +70,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "rollpool.batching.batch": ["Batch", "Shard"],
     "rollpool.client.pool": ["AsyncPool"],
     "rollpool.client.sync": ["Pool"],
     "rollpool.local.handle": ["LocalModel"],

@@ -4,7 +4,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -31,11 +31,18 @@ def remote(
     return Remote(parse_address(address), run, patience, find_key(key))
 
 
+class Drawing(Protocol):
+    """What starts rollouts of its own accord, and so must hear of a cancellation."""
+
+    def stop_drawing(self) -> None: ...
+    def cancel_group(self, group_id: str) -> None: ...
+
+
 class Desk:
     def __init__(self, connection: Connection) -> None:
         self.connection, self.loop = connection, asyncio.get_running_loop()
         self.singles = Singles(connection)
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self.streams: weakref.WeakSet[Drawing] = weakref.WeakSet()
         self._places: set[str] = set()
 
     @classmethod
@@ -52,12 +59,12 @@ class Desk:
         if self.connection.error is not None:
             raise self.connection.error
         stream = Stream(self.connection, plan, emit, self._places)
-        self._streams.add(stream)
+        self.streams.add(stream)
         return stream
 
     def cancel(self, id: str | None, group_id: str | None) -> None:
         core, everything = self.connection.core, id is None and group_id is None
-        for stream in list(self._streams):
+        for stream in list(self.streams):
             if everything:
                 stream.stop_drawing()
             elif group_id is not None:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Generator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rollpool.client import updates
 from rollpool.client.connection import PATIENCE_S, Remote
@@ -18,6 +18,10 @@ from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
+
+if TYPE_CHECKING:
+    from rollpool.batching.iterators import AsyncBatches
+    from rollpool.batching.settings import Options, Tasksets
 
 
 class PoolBase:
@@ -131,6 +135,27 @@ class AsyncPool(PoolBase):
         """Play `rollouts` of each of the first `tasks` tasks, and yield traces as they finish."""
         limits = concurrency, priority, requests_per_minute, token_budget
         return follow(self._open_desk(), Plan(taskset, agent, tasks, rollouts, *limits))
+
+    def batches(
+        self,
+        taskset: "Tasksets",
+        agent: Agent,
+        *,
+        groups: int,
+        group_size: int,
+        **options: "Unpack[Options]",
+    ) -> "AsyncBatches":
+        """Batches of `groups` groups for a trainer, from a taskset or `[(taskset, weight), ...]`.
+
+        The options are `max_staleness` (0), `oversample`, `advantages`, `keep`, `replacements`,
+        `epochs` (1), `shuffle`, `seed`, `give_up_after`, `concurrency` and `priority`.
+        `docs/training.md` explains them.
+        """
+        from rollpool.batching.iterators import AsyncBatches
+        from rollpool.batching.settings import make_settings
+
+        settings = make_settings(taskset, agent, groups, group_size, options)
+        return AsyncBatches(self._open_desk(), settings)
 
     def submit(
         self,

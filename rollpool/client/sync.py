@@ -4,7 +4,7 @@ import concurrent.futures
 import queue
 from collections.abc import Generator
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rollpool.client import updates
 from rollpool.client.desk import Desk
@@ -17,6 +17,10 @@ from rollpool_episode.agent import Agent
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import PoolError
+
+if TYPE_CHECKING:
+    from rollpool.batching.iterators import Batches
+    from rollpool.batching.settings import Options, Tasksets
 
 
 class TraceFuture(concurrent.futures.Future[Trace]):
@@ -93,6 +97,27 @@ class Pool(PoolBase):
         limits = concurrency, priority, requests_per_minute, token_budget
         plan = Plan(taskset, agent, tasks, rollouts, *limits)
         return self._follow(self._open_desk(), plan)
+
+    def batches(
+        self,
+        taskset: "Tasksets",
+        agent: Agent,
+        *,
+        groups: int,
+        group_size: int,
+        **options: "Unpack[Options]",
+    ) -> "Batches":
+        """Batches of `groups` groups for a trainer, from a taskset or `[(taskset, weight), ...]`.
+
+        The options are `max_staleness` (0), `oversample`, `advantages`, `keep`, `replacements`,
+        `epochs` (1), `shuffle`, `seed`, `give_up_after`, `concurrency` and `priority`.
+        `docs/training.md` explains them.
+        """
+        from rollpool.batching.iterators import Batches
+        from rollpool.batching.settings import make_settings
+
+        settings = make_settings(taskset, agent, groups, group_size, options)
+        return Batches(self._open_desk(), settings, self._thread)
 
     def submit(
         self,
