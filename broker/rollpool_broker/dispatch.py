@@ -1,9 +1,11 @@
 """Handing queued rollouts to workers."""
 
 from collections import deque
+from functools import partial
 
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Readiness, Worker
+from rollpool_broker.suitability import places, places_on, suits
 
 
 def dispatch(ledger: Ledger) -> None:
@@ -34,13 +36,28 @@ def _fill_workers(ledger: Ledger) -> None:
                         _offer(ledger, job, other)
             if job.hold_until is not None and job.hold_until <= ledger.now:
                 jobs.append(job)
+    last, free = None, None
     while jobs:
         job = jobs[0] if len(jobs) == 1 else min(jobs, key=_share)
-        worker = ledger.roster.lightest(job.spec.id)
+        if job.spec.requires is None or not job.spec.requires.resources:
+            worker = ledger.roster.lightest(job.spec.id)
+        else:
+            if job is not last or free is None:
+                last, free = job, places(ledger, job) or {}
+            worker = _take_place(ledger, job, free)
         if worker is not None:
             ledger.assign(next(iter(job.queue.values())), worker)
         if worker is None or not job.queue:
             jobs.remove(job)
+
+
+def _take_place(ledger: Ledger, job: Job, free: dict[str, float]) -> Worker | None:
+    if max(free.values(), default=0) < 1:
+        return None
+    worker = ledger.roster.lightest(job.spec.id, partial(places_on, free=free))
+    if worker is not None and worker.hello is not None:
+        free[worker.hello.node] -= 1
+    return worker
 
 
 def _fill_quarantine(ledger: Ledger) -> None:
@@ -48,10 +65,15 @@ def _fill_quarantine(ledger: Ledger) -> None:
     usable = (w for w in ledger.quarantined.values() if w.connected and w.exit is None)
     idle = [worker for worker in usable if worker.capacity and not worker.leases]
     waiting = deque(cohort for cohort in ledger.cohorts if cohort.queue and not cohort.job.failed)
-    for worker, cohort in zip(idle, waiting, strict=False):
+    for worker in idle:
+        cohort = next((cohort for cohort in waiting if suits(worker.hello, cohort.job)), None)
+        if cohort is None:
+            continue
+        waiting.remove(cohort)
         readiness = _offer(ledger, cohort.job, worker)
         if readiness is Readiness.READY:
-            for rollout in list(cohort.queue.values())[: worker.capacity]:
+            room = min(worker.capacity, places_on(worker, places(ledger, cohort.job)))
+            for rollout in list(cohort.queue.values())[: int(room)]:
                 ledger.assign(rollout, worker)
         elif readiness is Readiness.FAILED:
             for rollout in list(cohort.queue.values()):
@@ -62,6 +84,11 @@ def _fill_quarantine(ledger: Ledger) -> None:
 
 def _offer(ledger: Ledger, job: Job, worker: Worker) -> Readiness:
     if job.spec.id not in worker.jobs:
-        worker.jobs[job.spec.id] = Readiness.LOADING
-        ledger.send(worker.id, job.spec)
+        if job.spec.confidential and not job.spec.body:
+            return Readiness.LOADING  # The journal did not keep it. Its client will send it again.
+        if suits(worker.hello, job):
+            worker.jobs[job.spec.id] = Readiness.LOADING
+            ledger.send(worker.id, job.spec)
+        else:
+            worker.jobs[job.spec.id] = Readiness.UNSUITED
     return worker.jobs[job.spec.id]

@@ -1,7 +1,10 @@
 """What the broker and the supervisors tell each other."""
 
+from collections import Counter
+
 from rollpool_broker import workers
 from rollpool_broker.ledger import Ledger
+from rollpool_broker.suitability import suits
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 
@@ -9,9 +12,11 @@ from rollpool_protocol.errors import ProtocolError
 _LAST_FRAMES_S = 0.1
 
 
-def on_message(ledger: Ledger, message: wire.Message) -> None:
+def on_message(ledger: Ledger, message: wire.Message, peer: str = "") -> None:
     match message:
         case wire.NodeReport():
+            if node := ledger.nodes.get(peer):
+                node.draining = message.draining
             for vitals in message.workers:
                 if worker := ledger.workers.get(vitals.worker):
                     worker.vitals = vitals
@@ -27,14 +32,25 @@ def on_message(ledger: Ledger, message: wire.Message) -> None:
             raise ProtocolError(f"a supervisor cannot send {type(message).__name__}")
 
 
+def drain(ledger: Ledger, order: wire.Drain) -> None:
+    for id in order.nodes:
+        if id in ledger.nodes:
+            ledger.send(id, wire.Drain([id], order.grace_s))
+
+
 def publish_demand(ledger: Ledger) -> None:
-    """Tell each node what waits, if that has changed. Quarantines are dealt out in turn."""
-    queued = sum(len(job.queue) for job in ledger.backlog.values() if not job.failed)
-    cohorts = sum(not cohort.job.failed for cohort in ledger.cohorts)
-    busy = [w.hello.node for w in ledger.quarantined.values() if w.hello and w.leases]
-    each, extra = divmod(cohorts, len(ledger.nodes) or 1)
-    for place, node in enumerate(ledger.nodes.values()):
-        demand = wire.Demand(queued, busy.count(node.id) + each + (place < extra))
+    """Tell each node what waits for it, if that has changed. Quarantines are dealt out in turn."""
+    jobs = [job for job in ledger.backlog.values() if not job.failed]
+    for_all = sum(len(job.queue) for job in jobs if job.spec.requires is None)
+    choosy = [job for job in jobs if job.spec.requires is not None]
+    busy = Counter(w.hello.node for w in ledger.quarantined.values() if w.hello and w.leases)
+    dealt: Counter[str] = Counter()
+    for job in (cohort.job for cohort in ledger.cohorts if not cohort.job.failed):
+        if able := [n.id for n in ledger.nodes.values() if not n.draining and suits(n.hello, job)]:
+            dealt[min(able, key=dealt.__getitem__)] += 1
+    for node in ledger.nodes.values():
+        queued = for_all + sum(len(job.queue) for job in choosy if suits(node.hello, job))
+        demand = wire.Demand(queued, busy[node.id] + dealt[node.id])
         if demand != node.demand:
             node.demand = demand
             ledger.send(node.id, demand)

@@ -6,6 +6,7 @@ from rollpool_protocol import wire
 NEEDS_FULL_KEY = (
     "a worker's key cannot submit work, or see or control the pool. Use the pool's full key."
 )
+_OPENINGS = (wire.ClientHello, wire.StatusRequest, wire.Drain)
 
 
 def screen(ledger: Ledger, peer: str, messages: list[wire.Message]) -> list[wire.Message] | None:
@@ -13,7 +14,7 @@ def screen(ledger: Ledger, peer: str, messages: list[wire.Message]) -> list[wire
 
     Once it has joined, the core accepts only that role's messages, so no list of others is needed.
     """
-    if any(isinstance(message, wire.ClientHello | wire.StatusRequest) for message in messages):
+    if any(isinstance(message, _OPENINGS) for message in messages):
         return None
     joining = isinstance(messages[0], wire.WorkerHello | wire.NodeHello)
     # Anything else trails a goodbye.

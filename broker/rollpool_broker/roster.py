@@ -1,6 +1,7 @@
 """Finding the least loaded worker without looking at them all."""
 
 import heapq
+from collections.abc import Callable
 
 from rollpool_broker.state import Readiness, Worker
 
@@ -21,7 +22,9 @@ class Roster:
         else:
             self._changed.pop(worker.id, None)
 
-    def lightest(self, job: int) -> Worker | None:
+    def lightest(
+        self, job: int, allowed: Callable[[Worker], object] | None = None
+    ) -> Worker | None:
         """The least loaded worker that has room and is ready for a job."""
         self._refresh()
         heap, unready, found = self._heap, [], None
@@ -29,7 +32,7 @@ class Roster:
             _, entry, worker = heap[0]
             if entry != worker.entry:
                 heapq.heappop(heap)
-            elif worker.jobs.get(job) is Readiness.READY:
+            elif worker.jobs.get(job) is Readiness.READY and (allowed is None or allowed(worker)):
                 found = worker
             else:
                 unready.append(heapq.heappop(heap))

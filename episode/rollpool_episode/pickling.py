@@ -14,6 +14,7 @@ import cloudpickle
 from pydantic import BaseModel
 
 from rollpool_episode.errors import describe
+from rollpool_episode.secrecy import spells_out_secrets
 from rollpool_protocol.errors import UsageError
 
 # Cloudpickle keeps these names and their arguments for good, since stored pickles call them.
@@ -23,11 +24,13 @@ _settled: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Bindings:
-    """The variables whose values went into a pickle."""
+    """The variables whose values went into a pickle, and what else was seen on the way."""
 
     def __init__(self) -> None:
         self.names: dict[tuple[int, str], dict[str, Any]] = {}
         self.cells: list[CellType] = []
+        self.imports: set[str] = set()  # Modules that a worker will need.
+        self.has_secrets = False
 
     def values(self) -> list[Any]:
         values = [space.get(name) for (_, name), space in self.names.items()]
@@ -64,9 +67,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, parts = self.dispatch_table[CodeType](value)
             return make, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
         if isinstance(value, ModuleType):
-            self.modules.add(value.__name__)
+            self._note_module(value.__name__)
         elif isinstance(value, type | FunctionType) and isinstance(value.__module__, str):
-            self.modules.add(value.__module__)
+            self._note_module(value.__module__)
+        elif spells_out_secrets(value):
+            self._bindings.has_secrets = True
         if isinstance(value, type) and issubclass(value, BaseModel) and _by_value(value):
             # Pydantic keeps the locals of the function that defined a class, until it is built.
             value.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
@@ -81,17 +86,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _drop_caches(reduced[2][0])
         return reduced
 
+    def _note_module(self, name: str, for_worker: bool = True) -> None:
+        self.modules.add(name)
+        if for_worker:
+            self._bindings.imports.add(name)
+
     def _note_function(self, function: FunctionType) -> None:
         space = function.__globals__
         self._bindings.cells += function.__closure__ or ()
-        imported = ""
+        imported, for_worker = "", function.__name__ != "load"
         for step in _steps(function.__code__):
             if step.opname == "LOAD_GLOBAL" and step.argval in space:
                 self._bindings.names[id(space), step.argval] = space
             elif step.opname == "IMPORT_NAME":
-                self.modules.add(imported := step.argval)
+                self._note_module(imported := step.argval, for_worker)
             elif step.opname == "IMPORT_FROM":
-                self.modules.add(f"{imported}.{step.argval}")
+                self._note_module(f"{imported}.{step.argval}", for_worker)
 
 
 def _by_value(cls: type) -> bool:

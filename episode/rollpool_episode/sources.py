@@ -16,6 +16,8 @@ from types import ModuleType
 
 import msgspec
 
+_CLIENT_GUARDS = ("__name__ == '__main__'", "TYPE_CHECKING")
+
 
 class Source(msgspec.Struct, frozen=True):
     path: str  # Where the client has it. A package's is its `__init__.py`.
@@ -35,6 +37,11 @@ def _installed_roots() -> frozenset[Path]:
         if line.strip() and not line.startswith(("#", "import"))
     ]
     return frozenset(path.resolve() for path in (*sites, *editable, stdlib, stdlib / "lib-dynload"))
+
+
+def is_editable(root: Path) -> bool:
+    """Whether the modules in a folder can change with no new version."""
+    return root.name not in ("site-packages", "dist-packages")
 
 
 def local_roots() -> list[str]:
@@ -99,15 +106,32 @@ def _read(name: str, roots: Sequence[str]) -> Source | None:
 
 
 @lru_cache(maxsize=1024)
-def _imports(name: str, source: Source) -> list[str]:
+def _imports(name: str, source: Source, for_worker: bool = False) -> list[str]:
+    package = name if source.is_package else name.rpartition(".")[0]
     try:
-        return list(_walk(name if source.is_package else name.rpartition(".")[0], source.text))
+        tree = ast.parse(source.text)
+        return list(_walk(package, _run_by_workers(tree) if for_worker else ast.walk(tree)))
     except (SyntaxError, ImportError):
         return []  # A worker that imports it will say so.
 
 
-def _walk(package: str, text: str) -> Iterator[str]:
-    for node in ast.walk(ast.parse(text)):
+def worker_imports(name: str, source: Source) -> list[str]:
+    """What a module imports, but for what only a client would."""
+    return _imports(name, source, True)
+
+
+def _run_by_workers(tree: ast.AST) -> Iterator[ast.AST]:
+    todo = [tree]
+    while todo:
+        yield (node := todo.pop())
+        if isinstance(node, ast.If) and ast.unparse(node.test).endswith(_CLIENT_GUARDS):
+            todo += node.orelse
+        elif not (isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "load"):
+            todo += ast.iter_child_nodes(node)
+
+
+def _walk(package: str, nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -1,4 +1,4 @@
-"""`rollpool broker`, `worker`, `status` and `keygen`."""
+"""`rollpool broker`, `worker`, `status`, `drain` and `keygen`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,36 @@ _broker_option = click.option(
 )
 key_option = click.option(
     "--key", metavar="FILE", help="A key from `rollpool keygen`.  [default: $ROLLPOOL_KEY]"
+)
+
+
+def _label(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    return name, value
+
+
+def _resource(text: str) -> tuple[str, int]:
+    name, _, count = text.partition("=")
+    if not count.isdecimal():
+        raise ValueError("it must be a name and a whole number, such as gpu=2.")
+    return name, int(count)
+
+
+label_option = click.option(
+    "--label",
+    "labels",
+    type=_label,
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Something about this machine that a taskset may require.",
+)
+resource_option = click.option(
+    "--resource",
+    "resources",
+    type=_resource,
+    multiple=True,
+    metavar="NAME=COUNT",
+    help="Something here that rollouts hold while they run, such as gpu=2.",
 )
 
 
@@ -120,6 +150,8 @@ def broker(
 @options.workers_option
 @options.capacity_option
 @options.memory_limit_option
+@label_option
+@resource_option
 @click.option(
     "--grace",
     "grace_s",
@@ -146,8 +178,9 @@ def worker(
     """Run this machine's workers for a broker."""
     from rollpool_protocol.keys import find_key
     from rollpool_worker.node.serve import serve
-    from rollpool_worker.node.settings import NodeSettings, sized
+    from rollpool_worker.node.settings import NodeSettings, node_traits, sized
 
+    given["traits"] = node_traits(dict(given.pop("labels")), dict(given.pop("resources")))
     chosen = {name: value for name, value in given.items() if value is not None}
     settings = NodeSettings(workers=sized(workers), memory_limit_bytes=memory_limit, **chosen)
     found, start_http = find_key(key), http_flag.prepare(http)
@@ -186,7 +219,46 @@ def status(broker: str, key: str | None, as_json: bool) -> None:
         }
         for row in report["workers"]
     )
+    _print_table(
+        {
+            "node": row["id"],
+            "host": row["host"],
+            "has": " ".join(
+                f"{name}={value}".rstrip("=")
+                for name, value in (*row["labels"].items(), *row["resources"].items())
+                if (name, value) != ("host", row["host"])
+            ),
+            "": "draining" if row["draining"] else "",
+        }
+        for row in report["hosts"]
+    )
     _print_table(report["runs"])
+    if report["unplaceable"]:
+        click.echo(f"\n{report['unplaceable']:,} queued rollouts require what no node has.")
+
+
+@click.command()
+@click.argument("nodes", nargs=-1, required=True, metavar="NODE...")
+@_broker_option
+@key_option
+@click.option(
+    "--grace",
+    type=options.Number(0, 600),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Let rollouts run this long, then hand them to other nodes.",
+)
+def drain(nodes: tuple[str, ...], broker: str, key: str | None, grace: float) -> None:
+    """Have nodes finish their rollouts and leave, and wait for that.
+
+    A NODE is a host name or an id, as `rollpool status` shows them.
+    """
+    from rollpool.client.status import drain_nodes
+    from rollpool_protocol.keys import find_key
+
+    count = drain_nodes(broker, find_key(key), nodes, grace)
+    click.echo(f"{count} node{'s have' if count > 1 else ' has'} left the pool")
 
 
 def _print_table(rows: Any) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ class Connection:
         self._status: PoolStatus | None = None
         self._ever_welcomed = self._said_goodbye = False
         self._away_s = self._unattended_s = self._rebuffed_s = 0.0
+        self._unplaceable_s: dict[int, float] = {}
         self._dial()
         run = target.run if isinstance(target, Remote) else None
         self.named = run is not None
@@ -118,6 +120,8 @@ class Connection:
             self._news.set()
         elif isinstance(news, wire.Notice):
             log.warning(news.text)
+        elif news.job is not None:
+            self._hear_unplaceable(news.job, news.seconds)
         else:
             text = (
                 f"no worker has been in the pool for {news.seconds:.0f} s. "
@@ -128,6 +132,23 @@ class Connection:
             elif self._unattended_s < _WARN_AFTER_S <= news.seconds:
                 log.warning(text)
             self._unattended_s = news.seconds
+
+    def _hear_unplaceable(self, job: int, waited_s: float) -> None:
+        spec = self.core.jobs.get(job)
+        if spec is None or spec.requires is None or job in self.core.failed_jobs:
+            return
+        flags = spec.requires.flags()
+        text = "no node has what the taskset requires. "
+        is_final = isinstance(self._target, NodeSettings)  # No other node can join.
+        if is_final:
+            text += f"If this machine does, say so: {flags}, or rp.Pool(labels=..., resources=...)"
+        else:
+            text += f"Start one with: rollpool worker --broker {self._address} {flags}"
+        if is_final or waited_s >= self._patience_s:
+            self.core.receive(wire.JobFailed(job, text))
+        elif waited_s < self._unplaceable_s.get(job, math.inf):
+            log.warning(text)
+        self._unplaceable_s[job] = waited_s
 
     def _dial(self) -> None:
         if isinstance(self._target, Remote):
@@ -171,11 +192,11 @@ class Connection:
                 f"Check the address, or start one with: rollpool broker --bind {self._address}"
             )
         text += f". {advice}" if advice else ""
+        is_news = self._away_s == _WARN_AFTER_S or self._rebuffed_s == _REBUFFED_S
         if self._away_s >= limit:
             self.fail(PoolError(text))
-        elif self._ever_welcomed or self._address.startswith(FILE):
-            if self._away_s == _WARN_AFTER_S or self._rebuffed_s == _REBUFFED_S:
-                log.warning(text)
+        elif is_news and (self._ever_welcomed or self._address.startswith(FILE)):
+            log.warning(text)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self.error is None and not condition():

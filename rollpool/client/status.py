@@ -1,25 +1,29 @@
-"""Asking a broker for its status without opening a run."""
+"""Asking a broker for its status, or to drain nodes, without opening a run."""
 
 import asyncio
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import uvloop
 
 from rollpool_protocol import wire
-from rollpool_protocol.errors import PoolError
+from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
 
 _PATIENCE_S = 5.0
+_DRAIN_POLL_S, _DRAIN_SLACK_S = 0.25, 30.0
 
 
 class _Inquirer:
-    def __init__(self) -> None:
+    def __init__(self, question: wire.Message) -> None:
+        self._question = question
         self.answers: asyncio.Queue[wire.StatusReply | str] = asyncio.Queue()
 
     def greet(self) -> wire.Message:
-        return wire.StatusRequest()
+        return self._question
 
     def receive(self, message: wire.Message) -> None:
         if isinstance(message, wire.StatusReply):
@@ -32,9 +36,14 @@ class _Inquirer:
         pass
 
 
-def fetch_status(address: str, key: Key | None = None) -> dict[str, Any]:
+def fetch_status(
+    address: str, key: Key | None = None, order: wire.Drain | None = None
+) -> dict[str, Any]:
     async def ask() -> wire.StatusReply | str:
-        inquirer, socket = _Inquirer(), DialSocket(address, new_peer_id(), key)
+        inquirer, socket = (
+            _Inquirer(order or wire.StatusRequest()),
+            DialSocket(address, new_peer_id(), key),
+        )
         socket.link.attach(inquirer)
         try:
             return await asyncio.wait_for(inquirer.answers.get(), _PATIENCE_S)
@@ -51,3 +60,20 @@ def fetch_status(address: str, key: Key | None = None) -> dict[str, Any]:
         raise PoolError(f"the broker at {address} refuses this client: {answer}")
     status: dict[str, Any] = msgspec.to_builtins(answer.status)
     return status
+
+
+def drain_nodes(address: str, key: Key | None, names: Sequence[str], grace_s: float) -> int:
+    """Drain the nodes with these hosts or ids, wait until they have left, and count them."""
+    nodes = fetch_status(address, key)["hosts"]
+    for name in names:
+        if not any(name in (node["host"], node["id"]) for node in nodes):
+            hosts = ", ".join(sorted({node["host"] for node in nodes})) or "none"
+            raise UsageError(f"no node has the host name or id {name!r}. The hosts are: {hosts}.")
+    ids = [node["id"] for node in nodes if node["host"] in names or node["id"] in names]
+    order, deadline = wire.Drain(ids, grace_s), time.monotonic() + grace_s + _DRAIN_SLACK_S
+    # The order goes with every poll, since one may be lost with a node's session.
+    while left := [n["host"] for n in fetch_status(address, key, order)["hosts"] if n["id"] in ids]:
+        if time.monotonic() > deadline:
+            raise PoolError(f"still in the pool after the grace period: {', '.join(left)}")
+        time.sleep(_DRAIN_POLL_S)
+    return len(ids)

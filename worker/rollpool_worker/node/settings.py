@@ -1,6 +1,7 @@
 """How many workers a node runs, and what each is allowed."""
 
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import msgspec
 
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.keys import Key
+from rollpool_protocol.traits import Traits, traits_of
 from rollpool_worker.node.resources import cpu_limit
 
 # Three ways to ask a worker to leave. SIGTERM, the third, gives it the node's grace period.
@@ -45,6 +47,7 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory_limit_bytes: int | None = None  # For each worker. By default, a share of the node's.
     grace_s: float = 10.0
     stall_s: float = 30.0
+    traits: Traits = Traits()
 
     def __post_init__(self) -> None:
         if type(self.capacity) is not int or self.capacity < 1:
@@ -69,6 +72,18 @@ def sized(workers: int | Elastic | None) -> Elastic:
     return Elastic(workers, workers)
 
 
+def node_traits(
+    labels: Mapping[str, str | bool] | None, resources: Mapping[str, int] | None
+) -> Traits:
+    named, counted = traits_of(labels or {}, "labels"), traits_of(resources or {}, "resources")
+    if misplaced := [*named.resources, *counted.labels]:
+        raise UsageError(
+            f"{misplaced[0]} has the wrong kind of value. A label's is text or True, and a "
+            "resource's a whole number."
+        )
+    return Traits(named.labels, counted.resources)
+
+
 class WorkerSpec(msgspec.Struct, frozen=True):
     id: str
     node: str
@@ -79,6 +94,7 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     memory_limit_bytes: int
     grace_s: float
     key: Key | None = None
+    traits: Traits = Traits()
 
     @property
     def board_path(self) -> Path:

@@ -14,6 +14,7 @@ from rollpool_protocol import log, wire
 from rollpool_protocol.errors import PoolError
 from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
+from rollpool_protocol.traits import Traits
 from rollpool_worker.board import BEAT_S, announce_closing
 from rollpool_worker.node import reaping, resources
 from rollpool_worker.node.forker import Forker
@@ -53,6 +54,8 @@ class Supervisor:
         self._id, self._broker, self._folder = new_peer_id(), broker, folder
         self._settings, self._own_children = settings, own_children
         self._key = None if key is None else key.for_worker()
+        labels = {"host": socket.gethostname()} | settings.traits.labels
+        self._traits = Traits(labels, settings.traits.resources)
         self._loop = asyncio.get_running_loop()
         reaping.adopt_orphans()
         self._forker = Forker(folder, self._on_news)
@@ -110,11 +113,13 @@ class Supervisor:
         # The broker may have missed these, and takes no harm from hearing one twice.
         for exit in self._exits:
             self._loop.call_soon(self._socket.link.send, exit)
-        return wire.NodeHello(socket.gethostname())
+        return wire.NodeHello(socket.gethostname(), self._traits)
 
     def receive(self, message: wire.Message) -> None:
         if isinstance(message, wire.Demand):
             self._demand = message
+        elif isinstance(message, wire.Drain):
+            self._retire(message.grace_s)
         elif isinstance(message, wire.GivenUp) and message.worker in self._workers:
             self._workers[message.worker].dismiss(HAND_BACK_SIGNAL)
         self._adjust()
@@ -128,6 +133,16 @@ class Supervisor:
     def fail(self, reason: str) -> None:
         self._error = self._error or PoolError(reason)
         self.stop(drain=False)
+
+    def _retire(self, grace_s: float) -> None:
+        """Drain on an operator's order, which may come many times, and has its own deadline."""
+        kill_at = time.monotonic() + grace_s + TEARDOWN_S
+        if kill_at < self._kill_at:
+            self._kill_at = kill_at
+            log.info(f"draining on request, for at most {grace_s:g} s")
+            for watch in self._workers.values():
+                watch.dismiss(RETIRE_SIGNAL)
+            self._loop.call_later(grace_s, self.stop, False)
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(BEAT_S, self._tick)
@@ -144,7 +159,7 @@ class Supervisor:
                 wire.Vitals(id, round(w.cpu, 3), w.memory_bytes, round(w.lag_s, 3))
                 for id, w in self._workers.items()
             ]
-            self._socket.link.send(wire.NodeReport(vitals))
+            self._socket.link.send(wire.NodeReport(vitals, self.stopping))
         down_since = self._socket.down_since
         if down_since is not None:
             self._demand = wire.Demand(0, self._demand.quarantines)
@@ -187,6 +202,7 @@ class Supervisor:
                 memory_limit_bytes=self._memory_limit_bytes,
                 grace_s=settings.grace_s,
                 key=self._key,
+                traits=self._traits,
             )
             self._workers[spec.id] = Watch(spec, time.monotonic())
             self._forker.fork(spec)
