@@ -19,6 +19,8 @@ class PolicyState:
         self.listeners: set[Callable[[], object]] = set()
         """Called at each change, and when the workers have caught up with one."""
         self.serial = self.in_force = 0
+        self.updated = False  # By this client.
+        self.holder: object = None  # The thread or task that last entered `updating`.
         self._send = send
         self._said = wire.Policy(run)
         self._before: wire.Policy | None = None  # Set during an update.
@@ -66,7 +68,7 @@ class PolicyState:
         self._say(weights=Weights.DRAINING if wait else Weights.CHANGING)
 
     def commit(self, version: int, model: str | None = None, salted: bool = False) -> None:
-        self._before = None
+        self._before, self.updated = None, True
         model, salt = model or self._said.model, self._salt(version, salted)
         self._say(version=version, weights=Weights.SETTLED, model=model, salt=salt)
 

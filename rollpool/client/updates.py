@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Iterator
 
 from pydantic import ValidationError
@@ -36,7 +37,7 @@ class Update:
     async def in_loop(self, connection: Connection) -> AsyncIterator[None]:
         begun = done = False
         try:
-            await self._begin(connection)
+            await self._begin(connection, asyncio.current_task())
             begun = True
             yield
             done = True
@@ -51,7 +52,8 @@ class Update:
             self._end(connection, begun, done)
 
         try:
-            thread.call(lambda: self._begin(connection))
+            caller = threading.current_thread()
+            thread.call(lambda: self._begin(connection, caller))
             begun = True
             yield
             done = True
@@ -60,13 +62,13 @@ class Update:
             if connection.error is None:
                 thread.call(end)
 
-    async def _begin(self, connection: Connection) -> None:
+    async def _begin(self, connection: Connection, holder: object) -> None:
         connection.mailbox.drain()  # What was submitted before counts among the run's agents.
         if connection.error is not None:
             raise connection.error
         if not self._ended:  # A Ctrl-C can come that early.
             connection.core.policy.hold(self._wait, self._trained, self._model is not None)
-            self._holding = True
+            self._holding, connection.core.policy.holder = True, holder
             await _obeyed(connection, f"the update to version {self._version}")
 
     def _end(self, connection: Connection, begun: bool, done: bool) -> None:
