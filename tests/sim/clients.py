@@ -6,6 +6,7 @@ from rollpool.client.core import ClientCore, Entry
 from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from sim.network import Peer
+from sim.trainers import Weights, train
 
 SINGLES = ("a", "b", "c")
 
@@ -27,7 +28,7 @@ class SimClient(Peer):
     def __init__(self, world, program):
         super().__init__(world, "client")
         self.program, self.oracle = program, world.oracle
-        name = program.name if program.named else self.id
+        name = self.run = program.name if program.named else self.id
         self.core = ClientCore(self.link, self, name, program.named)
         self.held, self.results, self.read = {}, {}, set()
         self.job = self.todo = None
@@ -38,6 +39,7 @@ class SimClient(Peer):
         world, core, random = self.world, self.core, self.random
         if self.todo is None or self.leaving:
             return
+        updating = next(self.trainer)
         for entry in [entry for entry in self.results if random.random() < 0.6]:
             if entry in self.results:
                 self.consume(entry, self.results.pop(entry))
@@ -46,7 +48,7 @@ class SimClient(Peer):
             self.submit(str(index), b"%d" % max(self.cursor, index + 1))
         if world.faulty:
             self.meddle(random.choice(SINGLES))
-        elif not (self.todo or self.held):
+        elif not (self.todo or self.held or updating):
             for id in sorted(core.inherited):
                 self.give_up(id)
             core.set_bookmark("cursor", None)
@@ -148,6 +150,9 @@ class SimClient(Peer):
 
     def welcomed(self):
         if self.todo is None:
+            if not self.core.policy.serial:  # The run begins, or was forgotten: so do its weights.
+                self.world.weights[self.run] = Weights()
+            self.trainer = train(self.world, self.core.policy, self.world.weights[self.run])
             self.strangers = self.core.inherited & set(SINGLES)
             self.begin_again()
 

@@ -26,6 +26,7 @@ def check_ledger(ledger):
             assert run.attached or run.client in ledger.absent, "nothing would give this client up"
         else:
             assert run.named and not run.attached
+        assert run.awaited <= ledger.workers.keys(), "an update waits for a worker that has gone"
         for rollout in run.rollouts.values():
             users[rollout.job] += 1
             assert rollout.job.run is run and rollout.stage is not Stage.GONE
@@ -55,7 +56,7 @@ def rollouts_of(ledger):
 
 def lasting_state(ledger):
     """What a journal must bring back."""
-    runs = {run.name: (run.token, run.client, run.bookmarks) for run in ledger.runs.values()}
+    runs = {r.name: (r.token, r.client, r.bookmarks, r.policy) for r in ledger.runs.values()}
     return runs, {
         r.serial: (
             (r.task, r.owner, r.parked, r.stage, r.cancelled, r.log, r.events),

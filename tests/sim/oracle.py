@@ -53,6 +53,7 @@ class Oracle:
     def reached(self, row, progress):
         script = self.script(row, f"logged to {progress.end} by {progress.lease}")
         assert progress.lease == script.lease, "a superseded attempt was heard"
+        assert b"mislabelled" not in progress.chunk, "a reply has the wrong version"
         script.reached = progress.end
 
     def dropped(self, row):
@@ -68,6 +69,7 @@ class Oracle:
         script = self.script(row, f"delivered: {outcome}")
         assert isinstance(outcome, Outcome) and not any(isinstance(e, Outcome) for e in events)
         turns = [event.body.split()[0] for event in events if isinstance(event, Node)]
+        self.world.labels.update(e.body.split()[-1] for e in events if isinstance(e, Node))
         assert set(turns) <= {row}, "this is the trace of another task"
         if outcome.status == "cancelled":
             assert script.cancelled, "nobody cancelled this"

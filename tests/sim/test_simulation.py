@@ -6,27 +6,42 @@ from collections import Counter
 import pytest
 
 from rollpool.client.core import ClientCore
-from rollpool_broker import workers
+from rollpool_broker import policies, workers
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Stage
 from rollpool_protocol import wire
 from rollpool_worker.core import WorkerCore
+from rollpool_worker.gate import Gate
 from sim.world import Broken, World
+
+PLAIN_SEEDS = 60
+
+
+def check(seeds):
+    counts, outcomes, labels = Counter(), Counter(), Counter()
+    for seed in seeds:
+        world = World(seed).run()
+        counts.update(world.counts)
+        outcomes.update(world.outcomes)
+        labels.update(world.labels)
+    print(dict(counts), dict(outcomes), dict(labels))
+    assert all(counts.values()), "some fault never happened"
+    assert set(outcomes) == {"completed", "cancelled", "budget_spent", "tool", "crash", "timeout"}
+    assert set(labels) == {b"labelled", b"unlabelled", b"overlapped"}
 
 
 @pytest.mark.timeout(0)  # Each history is bounded in rounds.
 def test_promises_hold_through_every_history():
     if seed := os.environ.get("ROLLPOOL_SEED"):
         World(int(seed)).run()
-        return
-    counts, outcomes = Counter(), Counter()
-    for seed in range(int(os.environ.get("ROLLPOOL_SEEDS", 300))):
-        world = World(seed).run()
-        counts.update(world.counts)
-        outcomes.update(world.outcomes)
-    print(dict(counts), dict(outcomes))
-    assert all(counts.values()), "some fault never happened"
-    assert set(outcomes) == {"completed", "cancelled", "budget_spent", "tool", "crash", "timeout"}
+    else:
+        check(range(int(os.environ.get("ROLLPOOL_SEEDS", PLAIN_SEEDS))))
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(0)
+def test_promises_hold_through_many_more_histories():
+    check(range(PLAIN_SEEDS, 300))
 
 
 def test_a_seed_replays_the_same_history():
@@ -86,3 +101,25 @@ def test_it_catches_a_client_that_does_not_resend(monkeypatch):
 def test_it_catches_a_tool_that_runs_before_its_intent_is_stored(monkeypatch):
     monkeypatch.setattr(WorkerCore, "when_stored", lambda core, attempt, then: then())
     assert_caught("ran twice")
+
+
+def test_it_catches_a_broker_that_does_not_wait_for_its_workers(monkeypatch):
+    answer = policies._answer_if_due
+
+    def hasty(ledger, run):
+        run.awaited = {id for id in run.awaited if ledger.workers[id].connected}
+        answer(ledger, run)
+
+    monkeypatch.setattr(policies, "_answer_if_due", hasty)
+    assert_caught("wrong version")
+
+
+def test_it_catches_a_worker_that_does_not_notice_an_update_under_a_call(monkeypatch):
+    leave = Gate.leave
+    monkeypatch.setattr(Gate, "leave", lambda gate, era: leave(gate, era) and 0)
+    assert_caught("wrong version")
+
+
+def test_it_catches_an_update_that_outlives_its_trainer(monkeypatch):
+    monkeypatch.setattr(policies, "on_client_gone", lambda ledger, run: None)
+    assert_caught("hangs|wrong version")

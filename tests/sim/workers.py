@@ -12,6 +12,7 @@ from rollpool_protocol.events import (
 )
 from rollpool_worker.core import WorkerCore
 from sim.network import Peer
+from sim.trainers import call_model
 
 
 class SimWorker(Peer):
@@ -58,6 +59,7 @@ class SimWorker(Peer):
         core, row, oracle = self.core, assign.task.row, self.world.oracle
         script = oracle.script(row, f"started by {self.id} as {attempt.lease}")
         past = [type(event) for event in decode_log(assign.history)]
+        gate, weights = core.gate(job.run_name), self.world.weights[job.run_name]
         for turn in range(past.count(Node), script.turns):
             answers = []
             if job.allowance is not None:
@@ -77,9 +79,10 @@ class SimWorker(Peer):
                     yield
                 oracle.tool_ran(row)
                 core.record(attempt, ToolRun(0, 0, False, b""))
+            verdict = yield from call_model(gate, weights)
             position = attempt.base + len(attempt.events)
-            core.record(attempt, Node(position, b"%s %d" % (row, attempt.lease)))
-            yield
+            core.record(attempt, Node(position, b"%s %d %s" % (row, attempt.lease, verdict)))
+        yield
         if script.guilt:
             oracle.script(row, f"crashed {self.id}, {script.guilt}")
             suspects = [] if script.guilt == "unmarked" else [attempt.lease]
@@ -93,7 +96,8 @@ class SimWorker(Peer):
         yield Outcome("ok", "completed")
 
     def end(self, attempt, last):
-        self.plays.pop(attempt.lease, None)
+        if attempt.lease in self.plays:
+            self.plays.pop(attempt.lease)[1].close()
         self.revoked.pop(attempt.lease, None)
         self.core.record(attempt, last)
         finished = isinstance(last, Outcome)

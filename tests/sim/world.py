@@ -26,7 +26,8 @@ class World:
         self.seed, self.random = seed, random.Random(seed)
         self.now, self.faulty, self._last_id = 0.0, True, 0
         self.counts, self.outcomes, self.notes, self.peers = Counter(), Counter(), [], {}
-        self._weights = {}
+        self.labels = Counter()
+        self._odds, self.weights = {}, {}
         self.guilt = self.random.choice([0, 0, 0.1])
         self.oracle = Oracle(self)
         self.broker = SimBroker(self, journaled=self.random.random() < 0.65)
@@ -52,9 +53,9 @@ class World:
         """Each seed leaves some faults out and makes others common, which reaches more corners."""
         if not self.faulty:
             return False
-        if fault not in self._weights:
-            self._weights[fault] = self.random.choice([0, 1, 1, 2])
-        happened = self.random.random() < chance * self._weights[fault]
+        if fault not in self._odds:
+            self._odds[fault] = self.random.choice([0, 1, 1, 2])
+        happened = self.random.random() < chance * self._odds[fault]
         self.counts[fault] += happened
         return happened
 
@@ -91,6 +92,7 @@ class World:
     def _leftovers(self):
         workers = [worker for node in self.nodes for worker in node.workers.values()]
         found = {w.id: w for w in workers if w.core.attempts or w.plays or w.jobs}
+        found |= {w.id: w for w in workers if w.core._steered}
         if self.broker.journal and self.broker.journal.rows:
             found["journal"] = self.broker.journal.rows
         return found | leftovers(self.broker.ledger)
