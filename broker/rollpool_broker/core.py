@@ -10,6 +10,7 @@ from rollpool_broker.records import Record
 from rollpool_broker.report import pool_status
 from rollpool_broker.restore import restore
 from rollpool_broker.state import Node
+from rollpool_broker.suitability import report_unplaceable
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 
@@ -63,7 +64,10 @@ class BrokerCore:
             elif run := ledger.clients.get(peer):
                 clients.on_message(ledger, run, message)
             elif peer in ledger.nodes:
-                nodes.on_message(ledger, message)
+                nodes.on_message(ledger, message, peer)
+            elif isinstance(message, wire.Drain):
+                nodes.drain(ledger, message)
+                ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid)))
             # Anything else trails a goodbye.
 
     def _greet(self, peer: str, message: wire.Message) -> bool:
@@ -82,7 +86,7 @@ class BrokerCore:
         elif isinstance(message, wire.WorkerHello):
             workers.on_hello(ledger, peer, message)
         else:
-            ledger.nodes[peer] = Node(peer)
+            ledger.nodes[peer] = Node(peer, hello=message)
             nodes.publish_demand(ledger)
         return True
 
@@ -113,6 +117,7 @@ class BrokerCore:
         if ledger.now >= self._next_report:
             self._next_report = ledger.now + _UNATTENDED_REPORT_S
             self._report_unattended()
+            report_unplaceable(ledger)
 
     def _report_unattended(self) -> None:
         ledger = self.ledger

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from rollpool_broker import records
 from rollpool_broker.effects import Effect, Erase, Send, Write
 from rollpool_broker.meter import Meter
@@ -91,6 +93,8 @@ class Ledger:
         job = rollout.job
         worker.leases[lease] = rollout.lease = Lease(lease, rollout, job, worker)
         job.running += 1
+        if job.spec.requires is not None:
+            worker.use(job.spec.requires.resources, 1)
         job.users += 1
         self.roster.touch(worker)
 
@@ -99,6 +103,8 @@ class Ledger:
         del lease.worker.leases[lease.id]
         lease.rollout.lease = None
         job.running -= 1
+        if job.spec.requires is not None:
+            lease.worker.use(job.spec.requires.resources, -1)
         if lease.server:
             self.placement.lift(lease)
         if job.meter is not None:
@@ -238,7 +244,8 @@ class Ledger:
 
     def save_job(self, job: Job) -> None:
         if self.journaled:
-            record = records.JobRecord(job.run.name, job.spec)
+            spec = replace(job.spec, body=b"") if job.spec.confidential else job.spec
+            record = records.JobRecord(job.run.name, spec)
             self.effects.append(Write(job.serial, records.HEAD, record))
 
     def save_task(self, rollout: Rollout) -> None:

@@ -5,8 +5,8 @@ from collections import Counter
 from rollpool_broker.demand import workers_wanted
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.placement import server_statuses
-from rollpool_broker.state import Run, Stage
-from rollpool_protocol.status import PoolStatus, RunStatus, WorkerStatus
+from rollpool_broker.state import Node, Run, Stage
+from rollpool_protocol.status import NodeStatus, PoolStatus, RunStatus, WorkerStatus
 from rollpool_protocol.wire import Policy, Vitals, Weights
 
 _UNMEASURED = Vitals("", 0.0, 0, 0.0)
@@ -33,6 +33,7 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
                 )
             )
     queued = sum(run.queued for run in runs)
+    unplaceable = sum(len(j.queue) for j in ledger.jobs.values() if j.unplaceable_since is not None)
     return PoolStatus(
         pid=pid,
         queued=queued,
@@ -43,8 +44,15 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
         workers=workers,
         runs=runs,
         servers=server_statuses(ledger.workers.values()),
-        demand=workers_wanted(workers, queued),
+        demand=workers_wanted(workers, queued - unplaceable),
+        hosts=[_node_status(node) for node in ledger.nodes.values()],
+        unplaceable=unplaceable,
     )
+
+
+def _node_status(node: Node) -> NodeStatus:
+    traits = node.hello.traits
+    return NodeStatus(node.id, node.hello.host, traits.labels, traits.resources, node.draining)
 
 
 def _run_status(run: Run) -> RunStatus:

@@ -120,6 +120,10 @@ class Worker:
     def quarantine(self) -> bool:
         return self.hello is not None and self.hello.quarantine
 
+    def use(self, resources: dict[str, int], times: int) -> None:
+        for name, count in resources.items():
+            self.resources_used[name] = self.resources_used.get(name, 0) + times * count
+
 
 @dataclass(slots=True, eq=False)
 class Node:

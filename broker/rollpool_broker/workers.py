@@ -111,6 +111,7 @@ def fail_if_hopeless(ledger: Ledger, job: Job) -> None:
     if job.complaint is None or job.failed:
         return
     tries = [w.jobs.get(job.spec.id) for w in ledger.workers.values() if not w.quarantine]
+    tries = [readiness for readiness in tries if readiness is not Readiness.UNSUITED]
     if tries and all(readiness is Readiness.FAILED for readiness in tries):
         ledger.fail_job(job, job.complaint)
 

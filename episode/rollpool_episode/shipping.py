@@ -5,12 +5,13 @@ import platform
 
 import msgspec
 
-from rollpool_episode import jsontext, sources
+from rollpool_episode import installed, jsontext, sources
 from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.folders import Skill, read_skills
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
 from rollpool_episode.seating import seats_of
+from rollpool_episode.secrecy import spells_out_secrets
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
@@ -40,6 +41,7 @@ class Parcel(msgspec.Struct, frozen=True):
     runtime: bytes | None = None
     skills: list[Skill] = []
     seats: dict[str, Packed] = {}
+    packages: list[installed.Package] = []
 
 
 def pack(
@@ -67,6 +69,7 @@ def pack(
     modules = pickler.modules
 
     def pack_agent(agent: Agent) -> Packed:
+        bindings.has_secrets |= spells_out_secrets(agent)
         pickled = {}
         for field in ("harness", "runtime"):
             if not isinstance(part := getattr(agent, field), str):
@@ -80,6 +83,7 @@ def pack(
     main, others = pack_agent(agent), seats_of(taskset, agent)
     seats = {seat: pack_agent(other) for seat, other in others.items()}
     shown = tuple((seat, jsontext.encode(public_fields(other))) for seat, other in others.items())
+    local, own = sources.collect(modules, roots), {type(taskset).__module__, task_class.__module__}
     return Parcel(
         labels=Labels(name, jsontext.encode(public_fields(agent)), shown),
         python=_python(),
@@ -87,12 +91,13 @@ def pack(
         code=code,
         agent=main.agent,
         harness=main.harness,
-        modules=sources.collect(modules, roots),
+        modules=local,
         roots=roots,
         class_versions=versions,
         runtime=main.runtime,
         skills=main.skills,
         seats=seats,
+        packages=installed.survey(bindings.imports, local, own),
     )
 
 
@@ -122,6 +127,7 @@ def _prepare(parcel: Parcel) -> None:
             f"the client runs {parcel.python} and this worker {_python()}. Use the same on both."
         )
     sources.install(parcel.modules, parcel.roots)
+    installed.check(parcel.packages)
 
 
 def _python() -> str:

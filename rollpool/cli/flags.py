@@ -15,7 +15,7 @@ from rollpool_episode.harness import Harness
 from rollpool_episode.runtime import Runtime
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.keys import find_key
-from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
+from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, node_traits, sized
 
 Pairs = tuple[tuple[str, str], ...]
 _STAND_IN_URL = "http://127.0.0.1/v1"  # Until the local server has a port.
@@ -55,6 +55,8 @@ class Flags:
     memory_limit: int | None
     broker: str | None
     key: str | None
+    labels: tuple[tuple[str, str], ...]
+    resources: tuple[tuple[str, int], ...]
     priority: float
     out: Path | None
     rerun_errors: bool
@@ -139,7 +141,10 @@ class Flags:
                 workers=sized(self.workers),
                 capacity=self.capacity or CAPACITY,
                 memory_limit_bytes=self.memory_limit,
+                traits=node_traits(dict(self.labels), dict(self.resources)),
             )
+        if self.labels or self.resources:
+            raise UsageError("with --broker, give --label and --resource to `rollpool worker`.")
         if self.workers or self.capacity or self.memory_limit:
             raise UsageError(
                 "with --broker, give --workers, --capacity and --memory-limit to `rollpool worker`."

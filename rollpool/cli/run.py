@@ -7,7 +7,7 @@ import click
 
 from rollpool.cli import options
 from rollpool.cli.options import pairs_option
-from rollpool.cli.services import key_option
+from rollpool.cli.services import key_option, label_option, resource_option
 
 _COUNT = click.IntRange(1)
 
@@ -94,6 +94,8 @@ _COUNT = click.IntRange(1)
 @options.workers_option
 @options.capacity_option
 @options.memory_limit_option
+@label_option
+@resource_option
 @click.option("--broker", type=options.address, help="Use this broker's workers instead.")
 @key_option
 @click.option(

@@ -47,6 +47,7 @@ class JobTable:
             agent = jsontext.decode(package.labels.agent)
             spec.route, spec.servers = route_of(agent["model"], agent["base_url"])
             self._core.policy.note_agent(agent["model"], bool(agent["tokens"]))
+            spec.requires, spec.confidential = package.requires, package.bindings.has_secrets
             self._core.open_job(spec)
         job.users += 1
         return job

@@ -15,6 +15,7 @@ from rollpool_episode.settings import Limits
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.traits import Traits, traits_of
 
 # What lies deep in a global or a setting can change unseen, so a package is trusted only briefly.
 _FRESH_S = 1.0
@@ -31,6 +32,7 @@ class Package:
     limits: Limits
     bindings: Bindings
     has_group_rewards: bool
+    requires: Traits | None = None
 
 
 def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Package:
@@ -41,7 +43,11 @@ def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Pack
     body = msgspec.msgpack.encode(parcel)
     key = hashlib.sha256(body).digest()
     grouped = bool(marked(task_class, "group_reward"))
-    return Package(key, body, parcel.labels, Limits(**agent.limits), bindings, grouped)
+    requires = traits_of(getattr(taskset, "requires", {}), f"{type(taskset).__name__}.requires")
+    needs = requires if requires.labels or requires.resources else None
+    return Package(
+        key, body, parcel.labels, Limits(**agent.limits), bindings, grouped, requires=needs
+    )
 
 
 def require_types(taskset: object, agent: object) -> None:

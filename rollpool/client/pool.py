@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -17,7 +17,7 @@ from rollpool_episode.agent import Agent
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import UsageError
-from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, sized
+from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, node_traits, sized
 
 if TYPE_CHECKING:
     from rollpool.batching.iterators import AsyncBatches
@@ -33,13 +33,19 @@ class PoolBase:
         *,
         capacity: int = CAPACITY,
         memory_limit: int | None = None,
+        labels: Mapping[str, str | bool] | None = None,
+        resources: Mapping[str, int] | None = None,
     ) -> None:
         """A pool with a broker and workers of its own, which end with it.
 
         `capacity` is the most rollouts in one worker, and `memory_limit` its most bytes.
+        `labels` and `resources` are what a node has, for tasksets that require them.
         """
         self._target: Remote | NodeSettings = NodeSettings(
-            workers=sized(workers), capacity=capacity, memory_limit_bytes=memory_limit
+            workers=sized(workers),
+            capacity=capacity,
+            memory_limit_bytes=memory_limit,
+            traits=node_traits(labels, resources),
         )
         self._desk: Desk | None = None
         self._opening = threading.Lock()

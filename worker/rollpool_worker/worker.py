@@ -61,6 +61,7 @@ class Worker:
             capacity=self._capacity,
             leases=[],
             jobs=[],
+            traits=spec.traits,
         )
         self._core = services.core = WorkerCore(self._socket.link, self, hello)
 
