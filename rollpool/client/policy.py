@@ -67,6 +67,9 @@ class PolicyState:
         self._before = self._said
         self._say(weights=Weights.DRAINING if wait else Weights.CHANGING)
 
+    def stop_waiting(self) -> None:
+        self._say(weights=Weights.CHANGING)
+
     def commit(self, version: int, model: str | None = None, salted: bool = False) -> None:
         self._before, self.updated = None, True
         model, salt = model or self._said.model, self._salt(version, salted)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 from collections.abc import AsyncIterator, Iterator
+from numbers import Integral
 
 from pydantic import ValidationError
 
@@ -20,16 +22,19 @@ class Update:
     """One use of `updating`."""
 
     def __init__(
-        self, version: int, wait: bool, model: str | None, cache_salt: bool, agent: Agent | None
+        self, version: int, wait: float, model: str | None, cache_salt: bool, agent: Agent | None
     ) -> None:
-        if type(version) is not int or not 0 <= version < 1 << 31:
+        if isinstance(version, bool) or not (
+            isinstance(version, Integral) and 0 <= version < 1 << 31
+        ):
             raise UsageError(f"version must be a whole number from 0, not {version!r}")
         if model is not None and not (isinstance(model, str) and model and model.isprintable()):
             raise UsageError(f"model must be the name that the server knows, not {model!r}")
-        for name, flag in (("wait", wait), ("cache_salt", cache_salt)):
-            if not isinstance(flag, bool):
-                raise UsageError(f"{name} must be True or False, not {flag!r}")
-        self._version, self._wait, self._model, self._salted = version, wait, model, cache_salt
+        if not (isinstance(wait, int | float) and 0 <= wait < math.inf):
+            raise UsageError(f"wait must be True, False or a number of seconds, not {wait!r}")
+        if not isinstance(cache_salt, bool):
+            raise UsageError(f"cache_salt must be True or False, not {cache_salt!r}")
+        self._version, self._wait, self._model, self._salted = int(version), wait, model, cache_salt
         self._trained = None if agent is None else _checked(agent).model
         self._holding = self._ended = False
 
@@ -66,10 +71,17 @@ class Update:
         connection.mailbox.drain()  # What was submitted before counts among the run's agents.
         if connection.error is not None:
             raise connection.error
-        if not self._ended:  # A Ctrl-C can come that early.
-            connection.core.policy.hold(self._wait, self._trained, self._model is not None)
-            self._holding, connection.core.policy.holder = True, holder
-            await _obeyed(connection, f"the update to version {self._version}")
+        if self._ended:  # A Ctrl-C can come that early.
+            return
+        policy, what = connection.core.policy, f"the update to version {self._version}"
+        policy.hold(bool(self._wait), self._trained, self._model is not None)
+        self._holding, policy.holder = True, holder
+        if self._wait and self._wait is not True:
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(_obeyed(connection, what), self._wait)
+            if self._holding:
+                policy.stop_waiting()
+        await _obeyed(connection, what)
 
     def _end(self, connection: Connection, begun: bool, done: bool) -> None:
         holding, self._holding, self._ended = self._holding, False, True

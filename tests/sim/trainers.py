@@ -23,6 +23,8 @@ def train(world, policy, weights):
             continue
         policy.hold(wait=random.random() < 0.6)
         while policy.in_force < policy.serial and not happens("updates not waited for", 0.02):
+            if happens("waits cut short", 0.05):
+                policy.stop_waiting()
             yield True
         if policy.in_force < policy.serial:
             policy.abandon(begun=False)

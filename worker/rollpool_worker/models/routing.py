@@ -34,7 +34,7 @@ class Ticket(Generic[T]):
     """One try. It holds a permit, a place at its server, and the trainer's next update."""
 
     __slots__ = (
-        *("_caller", "_changes", "_cuts", "_era", "_gate", "_limiter", "_started"),
+        *("_caller", "_changes", "_cuts", "_era", "_gate", "_limiter", "_overdue", "_started"),
         *("eased", "overrides", "server", "target", "version"),
     )
 
@@ -51,7 +51,7 @@ class Ticket(Generic[T]):
         """It was refused for load, and the next try will meet less."""
         self._limiter = server.limiter if adaptive else None
         self._cuts = 0 if self._limiter is None else self._limiter.cuts
-        self._started = time.monotonic()
+        self._started, self._overdue = time.monotonic(), False
 
     def stamp(self, settings: Json) -> None:
         """Put the version's model name and cache salt into a request."""
@@ -83,6 +83,17 @@ class Ticket(Generic[T]):
         if self.steady:
             self.server.failed(surely_dead)
 
+    def timed_out(self) -> None:
+        self._overdue = True
+        self.server.failed(surely_dead=False)
+        if self._limiter is not None:
+            self._limiter.refused(self._cuts)
+
+    @property
+    def excused(self) -> bool:
+        """Of a try that failed: a server may drop its calls to take new weights."""
+        return not (self.steady or self._overdue)
+
     def refused(self, status: int) -> None:
         """For a refusal that may pass."""
         limiter = self._limiter
@@ -108,6 +119,7 @@ class Router(Generic[T]):
         """
         self._agent, self._fleet, self._gate, self._policy = agent, fleet, gate, policy
         self._make_target = target
+        self._pinned = None if policy is None else agent.policy_version
         self._route, _ = route_of(agent.model, agent.base_url)
         self._own_urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
         self._urls: list[str] = []
@@ -133,8 +145,8 @@ class Router(Generic[T]):
             if self._held:
                 await self._next_policy()
                 continue
-            if self._pinned is not None and self._trained and self._gate.policy.serial:
-                self.insist([self._gate.version])
+            if self._pinned is not None:
+                self._insist_in_advance()
             server = self._choose(caller, avoid) if self.spares else next(iter(self._targets))
             was_healthy = server.healthy
             if adaptive and server.full:
@@ -168,9 +180,10 @@ class Router(Generic[T]):
                         "policy_version",
                     )
 
-    @property
-    def _pinned(self) -> int | None:
-        return self._agent.policy_version
+    def _insist_in_advance(self) -> None:
+        # Where no trainer of this run has spoken, the server's own labels will tell.
+        if not self._agent.tokens or (self._trained and self._gate.policy.serial):
+            self.insist([self._gate.version if self._trained else None])
 
     def _follow_policy(self) -> None:
         agent, gate = self._agent, self._gate
