@@ -52,7 +52,7 @@ def packed(records: list[TokenRecord | None], calls: int) -> list[Sampled | None
     for place, record in enumerate(records):
         if record is not None and (problem := _problem(record, found)):
             raise msgspec.ValidationError(f"in tokens[{place}], {problem}")
-        found.append(record and _packed(record))
+        found.append(None if record is None else _packed(record))
     return found
 
 
