@@ -18,10 +18,12 @@ from rollpool_protocol.errors import UsageError
 
 T = TypeVar("T")
 _WITHOUT_A_FLAG = (
+    "adaptive_concurrency",
     "api",
     "max_input_tokens",
     "max_output_tokens",
     "max_total_tokens",
+    "policy_version",
     "replay",
     "tokens",
     "train_helpers",

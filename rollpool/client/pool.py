@@ -187,15 +187,16 @@ class AsyncPool(PoolBase):
         self,
         *,
         version: int,
-        wait: bool = True,
+        wait: bool | float = True,
         model: str | None = None,
         cache_salt: bool = False,
         agent: Agent | None = None,
     ) -> AbstractAsyncContextManager[None]:
         """Hold calls to the trained policy while the block gives its servers new weights.
 
-        With `wait`, running calls finish first. From then on `model` is the name to ask for, and
-        `cache_salt` keeps each version's prefix cache apart. `agent` says which model is trained.
+        `wait` lets running calls finish first, or is the most seconds to give them. Afterwards
+        `model` is the name to ask for, and `cache_salt` keeps each version's prefix cache apart.
+        `agent` says which model is trained.
         """
         update = updates.Update(version, wait, model, cache_salt, agent)
         return update.in_loop(self._open_desk().connection)

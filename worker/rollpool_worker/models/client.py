@@ -88,7 +88,7 @@ class ModelClient:
             raise Fault("model", message, "request_refused") from None
 
     async def _complete(self, caller: Caller, draft: Draft) -> Reply:
-        router, tries, excused = self._router, 0, 0
+        router, tries, excused, moves = self._router, 0, 0, 0
         ticket: Ticket[_Server] | None = None
         failed = None
         while True:
@@ -110,12 +110,12 @@ class ModelClient:
                 excused, failed = excused + 1, None
             except _Setback as setback:
                 failed, text = ticket.server, shorten(self.redact(setback.text), _MOST_WORDS)
-                if not ticket.steady:  # A server may drop its calls to take new weights.
+                if ticket.excused:
                     excused, failed = excused + 1, None
                     continue
-                moves_on = router.can_leave(failed) and excused < router.spares
+                moves_on = router.can_leave(failed) and moves < router.spares
                 if moves_on or ticket.eased:
-                    excused += 1
+                    excused, moves = excused + 1, moves + moves_on
                 elif (tries := tries + 1) >= self._limits.model_tries:
                     text = f"{text} (tried {tries + excused} times)"
                     raise Fault("model", text, setback.code) from None
@@ -153,7 +153,7 @@ class ModelClient:
             ticket.failed()
             raise _Setback(f"{server.url} failed in mid-call: {error}") from None
         except Expired:
-            ticket.failed()
+            ticket.timed_out()
             seconds = caller.model_timeout_s
             raise _Setback(
                 f"{server.url} gave no reply in {seconds:g} s (timeout 'model')"
@@ -178,6 +178,8 @@ class ModelClient:
             raise _Setback(f"{ticket.target.url}: {error}: {Refusal(response).words}") from None
         if reply.exact:
             self._router.insist(None if v == UNKNOWN else v for v, _ in reply.exact.versions)
+        elif not ticket.steady:
+            self._router.insist([None])
         return reply
 
     def _fail(self, ticket: Ticket[_Server], refusal: Refusal) -> NoReturn:
