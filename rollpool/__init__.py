@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rollpool.client.sync import Pool
     from rollpool.data import read_tasks
     from rollpool.local.handle import LocalModel
+    from rollpool.parquet import write_parquet
     from rollpool_episode.agent import Agent
     from rollpool_episode.command import Command
     from rollpool_episode.episode import Episode, Seat
@@ -67,6 +68,7 @@ __all__ = [
     "reward",
     "stop",
     "tool",
+    "write_parquet",
 ]
 
 _HOMES = {
@@ -75,6 +77,7 @@ _HOMES = {
     "rollpool.client.sync": ["Pool"],
     "rollpool.local.handle": ["LocalModel"],
     "rollpool.data": ["read_tasks"],
+    "rollpool.parquet": ["write_parquet"],
     "rollpool_episode.agent": ["Agent"],
     "rollpool_episode.command": ["Command"],
     "rollpool_episode.episode": ["Episode", "Seat"],

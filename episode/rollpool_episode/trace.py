@@ -135,7 +135,8 @@ class Trace:
         """The exact tokens of each of `calls`. Empty if none were recorded."""
         from rollpool_episode.tokenrecord import shown
 
-        return [call and shown(call) for call in self._sampled] if any(self._sampled) else []
+        calls = self._sampled if any(self._sampled) else []
+        return [None if call is None else shown(call) for call in calls]
 
     @property
     def versions(self) -> tuple[int, int] | None:

@@ -154,7 +154,7 @@ class Jobs:
                 job.wants_runtime = vet(agent, job.plan, job.toolbox, services)
                 job.model = self._client(job)
                 await self._seat_others(job, parcel, invoke)
-                with Scope(services.clock, seconds):
+                with Scope(services.clock, seconds := max(setup_s, DEFAULT_TIMEOUTS["setup"])):
                     await job.model.drafter.start()
             except Expired:
                 failure = f"it did not start in {seconds:g} s (timeout 'setup')"
