@@ -85,6 +85,8 @@ class Taskset(_Source[TaskT]):
     """What traces call it. By default, the name of the class."""
     endless: ClassVar[bool] = False
     """Whether `load` never ends, so that `rollpool run` needs `-n`."""
+    requires: ClassVar[Mapping[str, str | int]] = {}
+    """What a node must have: text or True for a label, a count for each rollout's resources."""
 
     def load(self) -> Iterable[TaskT] | AsyncIterable[TaskT] | Awaitable[Iterable[TaskT]]:
         """The tasks. This runs in the client alone, and only as fast as they are needed."""
