@@ -10,7 +10,7 @@ from rollpool_episode.tokenlog import UNKNOWN
 from rollpool_protocol.events import NO_CALL, Experts, Flaw, LogprobKind, Sampled
 
 _Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-_Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 63)]
+_Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 class TokenRecord(msgspec.Struct, frozen=True):
