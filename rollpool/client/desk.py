@@ -4,7 +4,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -17,6 +17,9 @@ from rollpool_protocol.address import parse_address
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.keys import find_key
 from rollpool_worker.node.settings import NodeSettings
+
+if TYPE_CHECKING:
+    from rollpool.ray.target import OnRay
 
 
 def remote(
@@ -46,8 +49,11 @@ class Desk:
         self._places: set[str] = set()
 
     @classmethod
-    async def open(cls, target: Remote | NodeSettings) -> "Desk":
-        connection = Connection(target)
+    async def open(cls, target: "Remote | NodeSettings | OnRay") -> "Desk":
+        if isinstance(target, Remote | NodeSettings):
+            connection = Connection(target)
+        else:
+            connection = await target.connect()
         try:
             await connection.open()
         except BaseException:

@@ -20,6 +20,7 @@ from rollpool_protocol.errors import UsageError
 from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, node_traits, sized
 
 if TYPE_CHECKING:
+    from rollpool.ray.target import OnRay
     from rollpool.batching.iterators import AsyncBatches
     from rollpool.batching.settings import Options, Tasksets
 
@@ -33,20 +34,29 @@ class PoolBase:
         *,
         capacity: int = CAPACITY,
         memory_limit: int | None = None,
+        nodes: int | Elastic | None = None,
+        ray_options: dict[str, Any] | None = None,
         labels: Mapping[str, str | bool] | None = None,
         resources: Mapping[str, int] | None = None,
     ) -> None:
         """A pool with a broker and workers of its own, which end with it.
 
         `capacity` is the most rollouts in one worker, and `memory_limit` its most bytes.
+        With `nodes`, that many supervisors run on a Ray cluster, each with `workers` workers, as
+        actors that are made with `ray_options`.
         `labels` and `resources` are what a node has, for tasksets that require them.
         """
-        self._target: Remote | NodeSettings = NodeSettings(
+        settings = NodeSettings(
             workers=sized(workers),
             capacity=capacity,
             memory_limit_bytes=memory_limit,
             traits=node_traits(labels, resources),
         )
+        self._target: Remote | NodeSettings | OnRay = settings
+        if nodes is not None or ray_options is not None:
+            from rollpool.ray import target
+
+            self._target = target.OnRay(nodes, settings, ray_options)
         self._desk: Desk | None = None
         self._opening = threading.Lock()
 
