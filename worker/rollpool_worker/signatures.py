@@ -89,10 +89,7 @@ def forget_tools() -> None:
 
 
 def _methods(cls: type, role: Role) -> list[Method]:
-    return [
-        _method(name, fn, mark.weight, getattr(mark, "seat", MAIN))
-        for name, fn, mark in marked(cls, role)
-    ]
+    return [_method(name, fn, mark.weight, mark.seat) for name, fn, mark in marked(cls, role)]
 
 
 def _method(

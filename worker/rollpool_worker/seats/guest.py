@@ -47,7 +47,7 @@ class Guest(Play):
         scope = self.scope
         scope.pause()  # A shared runtime pauses only the main agent's.
         try:
-            if self.apart and self._host.tenancy is not None:
+            if self.apart and (self._host.task.sandbox or self._host.job.agent.sandbox):
                 # First, so that no rollout holds a share of the node while it waits for one.
                 await self._host.open_runtime()
             return await super().open_runtime()

@@ -113,8 +113,8 @@ class Table:
 
     async def dismiss(self) -> None:
         while self._players:
-            await self._players[-1].dismiss()
-            self._players.pop()
+            await (player := self._players[-1]).dismiss()
+            self._players = [other for other in self._players if other is not player]
 
     async def adjourn(self) -> None:
         """After the rollout stage. Raises Fault."""
@@ -164,11 +164,14 @@ class Table:
     def _on_guest_ending(self, guest: Play, ending: Ending) -> Ending:
         if self.host.stage in ("finalize", "scoring"):
             return self._on_judge_ending(guest, ending)
+        if isinstance(ending, Halt) and self.host.stage == "setup":
+            message = f"seat {guest.seat!r} was stopped in setup by its limit: {ending.reason}"
+            return self.fail(Fault("task", message))
         if isinstance(ending, Halt):
             return self.host.end(Halt(f"{guest.seat}.{ending.reason}"))
         failure = ending.failure
-        code = None if failure.code == "request_refused" else failure.code  # Nobody can mend it.
-        return self.fail(Fault(failure.kind, f"seat {guest.seat!r}: {failure.message}", code))
+        message = f"seat {guest.seat!r}: {failure.message}"
+        return self.fail(Fault(failure.kind, message, failure.code))
 
     def _on_judge_ending(self, guest: Play, ending: Ending) -> Ending:
         who = f"the judge in seat {guest.seat!r}"
