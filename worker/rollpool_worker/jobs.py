@@ -152,7 +152,7 @@ class Jobs:
                 job.toolbox = await equip(agent, job.plan, shared.toolbox, invoke)
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
                 job.wants_runtime = vet(agent, job.plan, job.toolbox, services)
-                job.model = self._client(job)
+                job.model = self._client(job, agent)
                 await self._seat_others(job, parcel, invoke)
                 with Scope(services.clock, seconds := max(setup_s, DEFAULT_TIMEOUTS["setup"])):
                     await job.model.drafter.start()
@@ -168,10 +168,10 @@ class Jobs:
                 await self._stop(job, toolbox)
         return f"the taskset {name} cannot start: {failure}"
 
-    def _client(self, job: Job) -> ModelClient:
+    def _client(self, job: Job, main: Agent) -> ModelClient:
         services, agent = self._services, job.agent
         notify = partial(services.core.notify, job.id)
-        policy = None if agent.trainable is False else agent.model
+        policy = None if agent.trainable is False else main.model
         return ModelClient(
             agent, job.limits, services.clock, services.fleet, notify, job.gate, policy
         )
@@ -192,7 +192,7 @@ class Jobs:
             seat.plan = copy.copy(job.plan)
             seat.plan.stops = []  # They are asked before the main agent's calls.
             try:
-                seat.model = self._client(seat)
+                seat.model = self._client(seat, job.agent)
             except UsageError as error:
                 raise UsageError(f"seat {name!r}: {error}") from None
             job.seats[name] = seat
