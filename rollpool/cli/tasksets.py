@@ -9,16 +9,20 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rollpool.cli.options import json_or_text
 from rollpool.tasksets import BUILT_IN
 from rollpool_episode.errors import complaints, user_traceback
+from rollpool_episode.selection import Selection
 from rollpool_episode.task import Task, Taskset
 from rollpool_protocol.errors import UsageError
 
+Model = TypeVar("Model", bound=BaseModel)
+
+ENTRY_POINTS = "rollpool.tasksets"
 _DATA_FILE = "rollpool.tasksets.datafile:DataFile"
 
 
@@ -27,25 +31,46 @@ def resolve(name: str, settings: dict[str, str]) -> Taskset[Task]:
         name = BUILT_IN[name]
     elif not name.endswith(".py") and (os.path.isfile(name) or _looks_like_data(name)):
         name, settings = _DATA_FILE, {"path": name, **settings}
+    elif ":" not in name and not name.endswith(".py"):
+        return _configure(_installed_class(name), settings)
     source, colon, class_name = name.rpartition(":")
     if not colon:
         source, class_name = name, ""
-    if source.endswith(".py"):
-        module = import_file(Path(source))
-    elif colon:
-        module = import_module(source)
-    else:
-        raise UsageError(
-            f"there is no taskset named {name!r}.{nearest(name, BUILT_IN)} Give one of "
-            f"{', '.join(BUILT_IN)}, a data file, file.py:Class or module:Class."
-        )
+    module = import_file(Path(source)) if source.endswith(".py") else import_module(source)
     return _configure(_find_class(module, source, class_name), settings)
 
 
 def _looks_like_data(name: str) -> bool:
-    from rollpool.tasksets.rows import SUFFIXES
+    from rollpool.data import files, hub
 
-    return Path(name).suffix.lower() in SUFFIXES
+    return name.startswith(hub.PREFIX) or files.format_of(name) is not None
+
+
+def _installed_class(name: str) -> type[Taskset[Task]]:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINTS)
+    found = {entry.value: entry for entry in installed.select(name=name)}
+    if not found:
+        known = [*BUILT_IN, *sorted(installed.names - BUILT_IN.keys())]
+        raise UsageError(
+            f"there is no taskset named {name!r}.{nearest(name, known)} Give one of "
+            f"{', '.join(known)}, a data file, hf:OWNER/NAME, file.py:Class or module:Class."
+        )
+    if len(found) > 1:
+        raise UsageError(f"several packages offer {name!r}. Give one of: {', '.join(found)}.")
+    (entry,) = found.values()
+    try:
+        loaded = entry.load()
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"{name} ({entry.value}) failed to load: {user_traceback(error)}"
+        ) from None
+    if isinstance(loaded, ModuleType):
+        return _find_class(loaded, entry.module, "")
+    if not (isinstance(loaded, type) and issubclass(loaded, Taskset)):
+        raise UsageError(f"{name} ({entry.value}) is not a subclass of rp.Taskset.")
+    return loaded
 
 
 def import_file(path: Path) -> ModuleType:
@@ -100,25 +125,74 @@ def _find_class(module: ModuleType, source: str, name: str) -> type[Taskset[Task
 
 
 def _configure(cls: type[Taskset[Task]], settings: dict[str, str]) -> Taskset[Task]:
-    for field in settings:
-        if field not in cls.model_fields:
+    """A name that is no field of the taskset may be an argument of `select`."""
+    own, selecting = {}, {}
+    for key, text in settings.items():
+        if (field := key.partition(".")[0]) in cls.model_fields:
+            own[key] = text
+        elif field in Selection.model_fields:
+            selecting[key] = text
+        else:
+            near = nearest(field, [*cls.model_fields, *Selection.model_fields])
             raise UsageError(
-                f"{cls.__name__} has no setting {field!r}.{nearest(field, cls.model_fields)} "
-                f"Its settings are: {', '.join(cls.model_fields) or 'none'}."
+                f"{cls.__name__} has no setting {field!r}.{near} "
+                f"Its settings are: {', '.join(cls.model_fields) or 'none'}. "
+                f"Every taskset also takes {', '.join(Selection.model_fields)}."
             )
-    values: dict[str, Any] = dict(settings)
-    try:
+    taskset = _build(cls, own, cls.__name__)
+    if not selecting:
+        return taskset
+    lists = {
+        k: json_or_text(v) for k, v in selecting.items() if k.startswith("where.") and v[:1] == "["
+    }
+    return taskset.select(**dict(_build(Selection, selecting | lists, cls.__name__)))
+
+
+def _build(cls: type[Model], settings: dict[str, Any], label: str) -> Model:
+    """Text stays text where a field takes it. Lists, objects and null are written as JSON."""
+    values, as_text = dict(settings), {key for key in settings if isinstance(settings[key], str)}
+    # An object of anything, such as a judge's sampling, would take "0.5" as text without complaint.
+    for key in as_text:
+        extended = any(other.startswith(f"{key}.") for other in settings)
+        if extended or "sampling" in key.split(".")[:-1]:
+            values[key] = json_or_text(settings[key])
+    while True:
         try:
-            return cls.model_validate(values, by_name=True)
+            return cls.model_validate(_nested(values), by_name=True)
         except ValidationError as error:
-            # Text stays text where a field takes it. Lists, objects and null are written as JSON.
-            wrong = {str(item["loc"][0]) for item in error.errors() if item["loc"]}
-            values |= {field: json_or_text(settings[field]) for field in wrong & settings.keys()}
-        return cls.model_validate(values, by_name=True)
-    except ValidationError as error:
-        raise UsageError(f"{cls.__name__}: {complaints(error)}. Use --set FIELD=VALUE.") from None
-    except Exception as error:
-        raise UsageError(f"{cls.__name__} failed: {user_traceback(error)}") from None
+            places = [[*map(str, item["loc"])] for item in error.errors()]
+            wrong = {key for key in as_text if any(_within(place, key) for place in places)}
+            if not wrong:
+                problem = complaints(error).rstrip(".")
+                raise UsageError(f"{label}: {problem}. Use --set FIELD=VALUE.") from None
+            values |= {key: json_or_text(settings[key]) for key in wrong}
+            as_text -= wrong
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{label} failed: {user_traceback(error)}") from None
+
+
+def _within(place: list[str], key: str) -> bool:
+    """Whether an error's place, which also names the branches of unions, lies under a key."""
+    first, *rest = key.split(".")
+    steps = iter(place[1:])
+    return place[:1] == [first] and all(name in steps for name in rest)
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    """`judge.model=m` sets one key of the object `judge`."""
+    tree: dict[str, Any] = {}
+    for key in sorted(values, key=lambda key: key.count(".")):
+        *path, last = key.split(".")
+        branch = tree
+        for name in path:
+            if not isinstance(branch := branch.setdefault(name, {}), dict):
+                raise UsageError(
+                    f"--set {key} needs {name} to be an object. Give only one of them."
+                )
+        branch[last] = values[key]
+    return tree
 
 
 def nearest(word: str, known: Collection[str]) -> str:

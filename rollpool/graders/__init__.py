@@ -1,6 +1,6 @@
 """Ready-made graders. Each gives 1 or 0, and raises if the reference is unusable.
 
-Each picks one answer from the reply without looking at the reference, so listing many gains nothing.
+Each picks one answer from a reply without looking at the reference, so listing many gains nothing.
 """
 
 import functools
@@ -14,10 +14,21 @@ from rollpool.graders.final_number import gives_number
 from rollpool.graders.grade import Grade
 from rollpool.graders.processes import Checker, check_call
 from rollpool.graders.programs import code
-from rollpool.graders.replies import boxed, code_block
+from rollpool.graders.replies import boxed, code_block, tagged
 from rollpool_protocol.errors import UsageError
 
-__all__ = ["Grade", "boxed", "choice", "code", "code_block", "exact", "math", "number", "regex"]
+__all__ = [
+    "Grade",
+    "boxed",
+    "choice",
+    "code",
+    "code_block",
+    "exact",
+    "math",
+    "number",
+    "regex",
+    "tagged",
+]
 
 _MOST_MATH_CHARS = 2000
 _WRAPPERS = [("**", "**"), ("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("`", "`")]

@@ -1,7 +1,7 @@
 """Checks that can spin, run in reusable processes that are killed at a deadline.
 
 Every check first gets a short turn in the quick lane. One that needs more starts again in the slow
-lane, so answers that spin queue behind each other and not in front of ordinary ones. Deadlines count
+lane, so answers that spin queue behind each other, not in front of ordinary ones. Deadlines count
 CPU time, so a busy machine does not turn a right answer into a wrong one.
 """
 

@@ -1,6 +1,7 @@
 """Code against tests, in a rollout's runtime."""
 
 import ast
+import contextlib
 import json
 import secrets
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 Tests = str | Sequence[Mapping[str, str]]
 
+_HOW_TO_WRITE_CASES = 'test cases are written [{"input": "2 3", "output": "5"}, ...]'
 # An exit status proves nothing, since the code could exit before the tests. The token is printed
 # only after the last of them.
 _RUNNER = """
@@ -54,7 +56,7 @@ async def code(
     `tests` is Python source that raises on failure, or a list of `{"input": ..., "output": ...}`
     for a program's standard streams.
     """
-    named = named_tests(tests)
+    named = _named_tests(tests)
     source = code_block(reply, "python", "py", "python3").encode(errors="replace").decode()
     if not source.strip():
         return Grade(0)
@@ -87,11 +89,25 @@ def _lines(output: str) -> list[str]:
     return [line.rstrip() for line in output.rstrip().splitlines()]
 
 
-def named_tests(tests: Tests) -> list[str]:
+def read_tests(cell: object) -> str | list[dict[str, str]]:
+    """Tests as a data file holds them: source, a list of statements, or a list of cases."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):
+            cell = json.loads(cell, parse_int=str, parse_float=str)
+    if isinstance(cell, list) and all(isinstance(line, str) for line in cell):
+        cell = "\n".join(cell)
+    if not isinstance(cell, str | list):
+        raise ValueError(_HOW_TO_WRITE_CASES)
+    _named_tests(cell)
+    return cell
+
+
+def _named_tests(tests: Tests) -> list[str]:
     """The functions and classes for the runner to call. Raises ValueError for unusable tests."""
     if not isinstance(tests, str):
-        if not tests or not all(isinstance(case.get("output"), str) for case in tests):
-            raise ValueError('test cases are written [{"input": "2 3", "output": "5"}, ...]')
+        cases = [case for case in tests if isinstance(case, Mapping) and "output" in case]
+        if not tests or len(cases) < len(tests):
+            raise ValueError(_HOW_TO_WRITE_CASES)
         return []
     try:
         body = ast.parse(tests).body

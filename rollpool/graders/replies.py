@@ -42,6 +42,7 @@ def boxed(reply: str) -> str | None:
 
 
 def tagged(reply: str) -> str | None:
+    """What the last `<answer>` tag holds: None if there is none, and "" if it is never closed."""
     text = spoken(reply)
     if (tag := _last(_TAG, text)) is None:
         return None
@@ -65,7 +66,7 @@ def stated(reply: str) -> str:
 
 
 def code_block(reply: str, *languages: str) -> str:
-    """The last fenced block in one of `languages`, else the last with none, else the whole reply."""
+    """The last fenced block in one of `languages`, else the last with none, else the reply."""
     text = spoken(reply).replace("\r\n", "\n")
     blocks: dict[bool, str] = {}
     opening = None

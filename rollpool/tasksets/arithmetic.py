@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import rollpool as rp
+from rollpool import graders
 from rollpool.tasksets.calculator import Calculator
-from rollpool.tasksets.final_number import gives_number
 
 NAMES = ("Ada", "Ben", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivan", "Maya", "Omar")
 THINGS = ("apples", "books", "candles", "coins", "cookies", "marbles", "pencils", "stamps")
@@ -17,7 +17,10 @@ class WordProblem(rp.Task):
 
     @rp.reward
     async def correct(self, trace: rp.Trace) -> float:
-        return float(gives_number(trace.last_reply, self.answer))
+        return graders.number(trace.last_reply, self.answer)
+
+    def solution(self) -> str:
+        return f"The answer is {self.answer}."
 
 
 class Arithmetic(rp.Taskset[WordProblem]):

@@ -2,7 +2,7 @@ from fractions import Fraction
 
 import pytest
 
-from rollpool.tasksets.final_number import final_number, gives_number
+from rollpool.graders.final_number import final_number, gives_number
 
 
 @pytest.mark.parametrize(

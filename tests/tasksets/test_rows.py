@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -5,7 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rollpool.tasksets.rows import read_rows
+import rollpool as rp
+from rollpool import data
+from rollpool.data import jsonrows
+from rollpool.tasksets.datafile import DataFile
 from rollpool_protocol.errors import UsageError
 
 PAIRS = [("Bond, número?", "007"), ("Two\nlines; one cell", "1.50"), ("Sodium?", "NA")]
@@ -29,6 +33,9 @@ SAME_TASKS = {
     "utf16.jsonl": JSONL.encode("utf-16"),
     "bare-number.jsonl": JSONL.replace('"1.50"', "1.50").encode(),
     "lines.json": JSONL.encode(),
+    "joined.csv": CSV.replace("Sodium", "\ufeffquestion,answer\nSodium").encode(),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}).encode(),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
 }
 GOOD = b'{"prompt": "a", "answer": "b"}\n'
@@ -51,8 +58,15 @@ BAD_FILES = {
     "twice.csv": (b"prompt,answer,Answer\na,1,2\n", "two columns are called 'answer'"),
     "latin.csv": (b"prompt,answer\ncaf\xe9,1\n", "line 2: .*Save the file as UTF-8"),
     "fake.parquet": (GOOD, "cannot be read as Parquet"),
+    "cut.jsonl.gz": (gzip.compress(GOOD, mtime=0)[:-9], "ended before"),
+    "one-line.json": (b'[{"prompt": "a", "answer": 1}, {"prompt": "a"}]', "line 1, row 2: "),
+    "late.csv": (b"prompt,answer\n" + b"a,1\n" * 20_000 + b"\xe9,1\n", "line 20002: .*UTF-8"),
     "sheet.xlsx": (b"PK", "must end in one of"),
 }
+
+
+def read_rows(path: Path):
+    return DataFile(path=path).load()
 
 
 @pytest.mark.parametrize("name", SAME_TASKS)
@@ -85,3 +99,68 @@ def test_chat_prompts_are_the_same_from_jsonl_and_parquet(tmp_path: Path) -> Non
 def test_a_long_cell_is_read_whole(tmp_path: Path) -> None:
     (tmp_path / "long.csv").write_text(f"prompt,answer\n{'a' * 200_000},1\n")
     assert len(read_rows(tmp_path / "long.csv")[0].prompt) == 200_000
+
+
+@pytest.mark.parametrize("name", [name for name in SAME_TASKS if ".json" in name])
+def test_json_may_be_cut_into_chunks_anywhere(tmp_path: Path, monkeypatch, name: str) -> None:
+    (tmp_path / name).write_bytes(SAME_TASKS[name])
+    for size in range(1, 60):
+        monkeypatch.setattr(jsonrows, "CHUNK_CHARS", size)
+        assert [(row.prompt, row.answer) for row in read_rows(tmp_path / name)] == PAIRS
+
+
+@pytest.mark.parametrize("name", ["null.json", "cut.jsonl", "spill.csv"])
+def test_a_large_file_gives_tasks_before_its_end_is_read(tmp_path: Path, monkeypatch, name) -> None:
+    monkeypatch.setattr(data, "WHOLE_BYTES", 10)
+    content, message = BAD_FILES[name]
+    (tmp_path / name).write_bytes(content)
+    tasks = read_rows(tmp_path / name)
+    assert next(tasks).prompt.startswith("a")
+    with pytest.raises(UsageError, match=message):
+        next(tasks)
+
+
+def test_columns_can_be_mapped_and_a_wrong_mapping_is_named(tmp_path: Path) -> None:
+    path = tmp_path / "mine.csv"
+    path.write_text("Title\nInput Text;question;Gold\nHi;no;007\n")
+    (task,) = DataFile(path=path, columns={"prompt": "input text", "answer": "GOLD"}).load()
+    assert (task.prompt, task.answer) == ("Hi", "007")
+    with pytest.raises(UsageError, match=r"'gold'\].*--set columns\.answer=NAME"):
+        DataFile(path=path).load()
+    with pytest.raises(UsageError, match="no 'anser' to map"):
+        DataFile(path=path, columns={"anser": "gold"}).load()
+
+
+def test_a_function_s_parameters_name_the_columns_and_their_types(tmp_path: Path) -> None:
+    def make(code: str, level: int, tags: list[str], note: str = "none") -> tuple:
+        if level > 5:
+            raise ValueError("too hard")
+        return code, level, tags, note
+
+    path = tmp_path / "typed.csv"
+    good = 'code,level,tags,note\n007,3,"[""a"", 1.50]",\n'
+    path.write_text(good)
+    assert rp.read_tasks(path, make) == [("007", 3, ["a", "1.50"], "none")]
+    for row, message in ("a,x,[1]", "the level does not fit"), ("a,9,[1]", "too hard"):
+        path.write_text(good + row)
+        with pytest.raises(UsageError, match=f"line 3: {message}"):
+            rp.read_tasks(path, make)
+
+
+@pytest.mark.parametrize(
+    ("grader", "answer", "message"),
+    [
+        ("number", "lots", "not one number"),
+        ("choice", "2", "not the letter"),
+        ("regex", "(a", "not a regular expression"),
+        ("math", r"\boxed{1", "empty"),
+        ("code", "def check(f): assert f()", "check nothing"),
+        ("code", "assert (", "not valid Python"),
+        ("code", "[1]", "test cases are written"),
+    ],
+)
+def test_an_answer_that_the_grader_cannot_use_is_a_bad_row(tmp_path, grader, answer, message):
+    path = tmp_path / "bad.csv"
+    path.write_text(f"prompt,answer\nq,{answer}\n")
+    with pytest.raises(UsageError, match=f"line 2: .*{message}"):
+        DataFile(path=path, grader=grader).load()
