@@ -62,6 +62,7 @@ class BatchCore:
         self._last_fault = ""
         self._warned: set[tuple[int, Reason]] = set()
         self._ever_usable = False
+        self._resumed = any(progress.last for progress in state.tasksets)
 
     def on_card(self, card: Card) -> None:
         self.state.tasksets[card.source].draw(card.spot)
@@ -131,7 +132,9 @@ class BatchCore:
         if schedule.groups:
             return False
         over = self._is_dealt
-        if self._is_hopeless or (over and self._streak and not self._ever_usable):
+        # What a restored trainer has left may rightly be filtered out to the last.
+        lost = self._failed_in_a_row if self._resumed else self._streak.total()
+        if self._is_hopeless or (over and lost and not self._ever_usable):
             raise self._give_up()
         if over and self._failed_in_a_row:
             self._host.warn(f"the last groups were lost: {self._last_fault}")

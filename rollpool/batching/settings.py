@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from rollpool.batching.advantages import ESTIMATORS, Estimator
 from rollpool.client.packages import require_types
@@ -100,9 +100,9 @@ def _sources(tasksets: Tasksets, agent: Agent) -> list[Source]:
     single = isinstance(tasksets, Taskset | str) or not isinstance(tasksets, Iterable)
     sources: list[Source] = []
     for item in [tasksets] if single else tasksets:
-        taskset, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1)
+        pair: Any = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1)
+        taskset, weight = pair
         require_types(taskset, agent)
-        assert isinstance(taskset, Taskset)
         name = taskset_name(taskset)
         check_positive(f"the weight of {name}", weight)
         twins = sum(taskset_name(source.taskset) == name for source in sources)

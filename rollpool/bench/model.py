@@ -6,9 +6,14 @@ It listens on loopback only, prints its URL, and always answers "42". When the f
 contains `[tools=N]`, the answer comes after N turns that each call the offered `lookup` tool, with
 the keys k0, k1 and so on.
 
+With `--slots`, a reply waits for a slot and then takes `--token-ms` for each token. `[tokens~N]`
+then asks for an episode of random length, log-normal with the median N, that calls `lookup` after
+every 25 tokens. Token ids and logprobs come in vLLM's form to a request that asks for them.
+
     POST /v1/chat/completions
     GET  /v1/models
-    GET  /stats      completions received ("requests") and still held back ("waiting")
+    GET  /stats      completions received ("requests") and still held back ("waiting");
+                     with --slots, the slots' time in use ("busy_us") and in all ("slot_us")
     POST /release    send every held completion at once
 """
 
@@ -31,19 +36,22 @@ import httptools
 import msgspec
 import uvloop
 
+from rollpool.bench.engine import TURN_TOKENS, Engine
+
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60
 _TOOL_TURNS = re.compile(r"\[tools=([0-9]{1,9})\]")
+_MEDIAN = re.compile(r"\[tokens~([0-9]{1,6})\]")
 _HEAD = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
 _COMPLETION = (
     b'{"id":"chatcmpl-%d","object":"chat.completion","created":1,"model":%b,'
-    b'"choices":[{"index":0,"logprobs":null,%b}],'
-    b'"usage":{"prompt_tokens":%d,"completion_tokens":1,"total_tokens":%d}}'
+    b'"choices":[{"index":0,%b,%b}],%b'
+    b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}'
 )
 _ANSWER = b'"finish_reason":"stop","message":{"role":"assistant","content":"42"}'
 _TOOL_CALL = (
     b'"finish_reason":"tool_calls","message":{"role":"assistant","content":null,"tool_calls":'
-    b'[{"id":"call_%d","type":"function",'
+    b'[{"id":"call_%b","type":"function",'
     rb'"function":{"name":%b,"arguments":"{\"key\": \"k%d\"}"}}]}'
 )
 
@@ -56,6 +64,7 @@ class _Part(msgspec.Struct, gc=False):
 class _Message(msgspec.Struct, gc=False):
     role: str
     content: str | list[_Part] | None = None
+    tool_call_id: str = ""
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -71,6 +80,7 @@ class _Request(msgspec.Struct, gc=False):
     model: str = "mock"
     tools: list[_Tool] | None = None
     stream: bool | None = None
+    return_token_ids: bool | None = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -86,32 +96,54 @@ def _refusal(status: HTTPStatus, reason: str) -> bytes:
     return _HEAD % (status, status.phrase.encode(), len(body), body)
 
 
-def _choice(request: _Request) -> bytes:
+def _choice(request: _Request, engine: Engine | None) -> tuple[bytes, int]:
+    """The reply, and how many tokens it has."""
     prompt = next((m.content for m in request.messages if m.role == "user"), None) or ""
     if not isinstance(prompt, str):
         prompt = "".join(part.text for part in prompt)
-    if not (asked := _TOOL_TURNS.search(prompt)):
-        return _ANSWER
-    turn = [message.role for message in request.messages].count("tool")
-    if turn >= int(asked[1]):
-        return _ANSWER
+    if asked := _TOOL_TURNS.search(prompt):
+        turn = _turn(request)
+        if turn >= int(asked[1]):
+            return _ANSWER, 1
+        id, tokens = b"%d" % turn, 1
+    elif engine is not None and (asked := _MEDIAN.search(prompt)):
+        # The server keeps nothing: a call's id says how many tokens its episode has left.
+        turn, last_id = _turn(request), request.messages[-1].tool_call_id
+        left = int(last_id.rpartition("_")[2]) if turn else engine.draw_length(int(asked[1]))
+        if left <= TURN_TOKENS:
+            return _ANSWER, left
+        id, tokens = b"%d" % (left - TURN_TOKENS), TURN_TOKENS
+    else:
+        return _ANSWER, 1
     for tool in request.tools or ():
         if "lookup" in tool.function.name:
-            return _TOOL_CALL % (turn, _encode(tool.function.name), turn)
+            return _TOOL_CALL % (id, _encode(tool.function.name), turn), tokens
     raise ValueError(f"{asked[0]} needs a tool with 'lookup' in its name, and none is offered")
 
 
-def _completion(body: bytes, serial: int) -> bytes:
+def _turn(request: _Request) -> int:
+    return [message.role for message in request.messages].count("tool")
+
+
+def _completion(body: bytes, serial: int, engine: Engine | None) -> tuple[bytes, int]:
     request = _decode(body)
     if request.stream:
         raise ValueError("the simulated model does not stream; leave out 'stream'")
-    tokens = len(body) // 4
-    return _ok(_COMPLETION % (serial, _encode(request.model), _choice(request), tokens, tokens + 1))
+    choice, tokens = _choice(request, engine)
+    read, sampled, prompt = len(body) // 4, b'"logprobs":null', b""
+    if request.return_token_ids:
+        # Every token is a 7, so that each turn's prompt extends the turn before.
+        read = 8 + _turn(request) * (TURN_TOKENS + 4)
+        logprobs = b",".join([b'{"token":"","logprob":-0.5}'] * tokens)
+        sampled = b'"token_ids":%b,"logprobs":{"content":[%b]}' % (_encode([7] * tokens), logprobs)
+        prompt = b'"prompt_token_ids":%b,' % _encode([7] * read)
+    fields = serial, _encode(request.model), sampled, choice, prompt, read, tokens, read + tokens
+    return _ok(_COMPLETION % fields), tokens
 
 
 class _Server:
-    def __init__(self, latency_s: float) -> None:
-        self.latency_s = latency_s
+    def __init__(self, latency_s: float, engine: Engine | None) -> None:
+        self.latency_s, self.engine = latency_s, engine
         self.requests = 0
         self.connections: set[_Connection] = set()
 
@@ -122,7 +154,8 @@ class _Server:
                 return _ok(_encode({"object": "list", "data": [model]}))
             case b"GET", b"/stats":
                 waiting = sum(len(connection.held) for connection in self.connections)
-                return _ok(_encode({"requests": self.requests, "waiting": waiting}))
+                use = self.engine.stats() if self.engine else {}
+                return _ok(_encode({"requests": self.requests, "waiting": waiting, **use}))
             case b"POST", b"/release":
                 for connection in list(self.connections):
                     while connection.held:
@@ -172,11 +205,13 @@ class _Connection(asyncio.Protocol):
             return
         server.requests += 1
         try:
-            reply = _completion(body, server.requests)
+            reply, tokens = _completion(body, server.requests, server.engine)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             self._send(_refusal(HTTPStatus.BAD_REQUEST, str(error)), keep_alive)
             return
-        if server.latency_s:
+        if server.engine is not None:
+            server.engine.generate(tokens, lambda: self._send(reply, keep_alive))
+        elif server.latency_s:
             timer = asyncio.get_running_loop().call_later(server.latency_s, self.release_oldest)
             self.held.append((timer, reply, keep_alive))
         else:
@@ -218,9 +253,12 @@ class SimulatedModel:
 
 
 @contextmanager
-def simulated_model(latency_ms: float = 0) -> Iterator[SimulatedModel]:
+def simulated_model(
+    latency_ms: float = 0, slots: int = 0, token_ms: float = 0
+) -> Iterator[SimulatedModel]:
     """Run the server in a child process, which ends with the block or with this process."""
     flags = ["--port=0", f"--latency-ms={latency_ms}", "--until-stdin-closes"]
+    flags += [f"--slots={slots}", f"--token-ms={token_ms}"]
     command = [sys.executable, "-m", "rollpool.bench.model", *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
@@ -234,8 +272,8 @@ def simulated_model(latency_ms: float = 0) -> Iterator[SimulatedModel]:
             child.kill()
 
 
-async def _serve(port: int, latency_s: float, until_stdin_closes: bool) -> None:
-    loop, server, over = asyncio.get_running_loop(), _Server(latency_s), asyncio.Event()
+async def _serve(port: int, server: _Server, until_stdin_closes: bool) -> None:
+    loop, over = asyncio.get_running_loop(), asyncio.Event()
     try:
         listener = await loop.create_server(lambda: _Connection(server), _HOST, port, backlog=8192)
     except (OSError, OverflowError) as error:
@@ -253,14 +291,21 @@ def main() -> None:
     )
     parser.add_argument("--port", type=int, default=0, help="0, the default, takes a free one")
     parser.add_argument("--latency-ms", type=float, default=0, help="delay of each completion")
+    parser.add_argument("--slots", type=int, default=0, help="replies generated at once")
+    parser.add_argument("--token-ms", type=float, default=0, help="with --slots: time of a token")
     parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.slots < 0 or (args.slots and args.latency_ms):
+        parser.error("--slots must be positive, and does not go with --latency-ms")
+    engine = Engine(args.slots, args.token_ms / 1000) if args.slots else None
     # Every request in flight holds a socket, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with suppress(KeyboardInterrupt):
-        uvloop.run(_serve(args.port, args.latency_ms / 1000, args.until_stdin_closes))
+        uvloop.run(
+            _serve(args.port, _Server(args.latency_ms / 1000, engine), args.until_stdin_closes)
+        )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,15 @@ from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
 
 # These may differ between a run and its continuation without changing what a trace means.
-OPERATIONAL = ("base_url", "api_key_env", "headers", "session_header", "retries", "limits")
+OPERATIONAL = (
+    "base_url",
+    "api_key_env",
+    "headers",
+    "session_header",
+    "retries",
+    "limits",
+    "adaptive_concurrency",
+)
 
 
 class _Header(msgspec.Struct):

@@ -1,0 +1,61 @@
+"""The part of the simulated model that stands for a GPU: few slots, and long-tailed episodes."""
+
+import asyncio
+import math
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+
+TURN_TOKENS = 25
+"""An episode calls a tool after every so many tokens."""
+_SIGMA, _LONGEST = 1.0, 10  # The longest episode, in medians.
+_NORMAL = statistics.NormalDist()
+
+
+def _length(median: int, quantile: float) -> int:
+    factor = math.exp(_SIGMA * _NORMAL.inv_cdf(max(quantile, 1e-12)))
+    return max(1, round(median * min(factor, _LONGEST)))
+
+
+def true_mean(median: int) -> float:
+    """The mean length of the episodes that `[tokens~median]` asks for."""
+    return statistics.fmean(_length(median, (n + 0.5) / 20_000) for n in range(20_000))
+
+
+class Engine:
+    """Generates for `slots` requests at once, and queues the rest in order of arrival."""
+
+    def __init__(self, slots: int, token_s: float) -> None:
+        self._slots, self._token_s = slots, token_s
+        self._random = random.Random(0)
+        self._queue: deque[tuple[int, Callable[[], None]]] = deque()
+        self._busy = 0
+        self._busy_s, self._counted_to = 0.0, time.monotonic()
+
+    def draw_length(self, median: int) -> int:
+        return _length(median, self._random.random())
+
+    def generate(self, tokens: int, then: Callable[[], None]) -> None:
+        self._queue.append((tokens, then))
+        self._advance()
+
+    def stats(self) -> dict[str, int]:
+        """Between two readings, the busy share is the growth of one over that of the other."""
+        self._advance()
+        slot_s = self._counted_to * self._slots
+        return {"busy_us": round(self._busy_s * 1e6), "slot_us": round(slot_s * 1e6)}
+
+    def _advance(self, finished: int = 0) -> None:
+        now = time.monotonic()
+        self._busy_s += self._busy * (now - self._counted_to)
+        self._busy, self._counted_to = self._busy - finished, now
+        while self._queue and self._busy < self._slots:
+            tokens, then = self._queue.popleft()
+            self._busy += 1
+            asyncio.get_running_loop().call_later(tokens * self._token_s, self._finish, then)
+
+    def _finish(self, then: Callable[[], None]) -> None:
+        self._advance(finished=1)
+        then()
