@@ -10,6 +10,7 @@ from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.folders import Skill, read_skills
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
+from rollpool_episode.settings import Tokens
 from rollpool_episode.seating import seats_of
 from rollpool_episode.secrecy import spells_out_secrets
 from rollpool_episode.task import Task, Taskset, taskset_name
@@ -118,6 +119,8 @@ def unpack_agent(parcel: Parcel, seat: str | None = None) -> Agent:
             fields[field] = Unpickler(data, parcel.class_versions, settle=False).load()
     if fields.get("sandbox") is not None:
         fields["sandbox"] = Sandbox(**fields["sandbox"])
+    if isinstance(fields.get("tokens"), dict):
+        fields["tokens"] = Tokens.model_construct(**fields["tokens"])
     return Agent.model_construct(**fields)
 
 
