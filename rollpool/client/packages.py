@@ -43,7 +43,7 @@ def make_package(taskset: Taskset[Task], task_class: type, agent: Agent) -> Pack
     body = msgspec.msgpack.encode(parcel)
     key = hashlib.sha256(body).digest()
     grouped = bool(marked(task_class, "group_reward"))
-    requires = traits_of(getattr(taskset, "requires", {}), f"{type(taskset).__name__}.requires")
+    requires = traits_of(taskset.requires, f"{type(taskset).__name__}.requires")
     needs = requires if requires.labels or requires.resources else None
     return Package(
         key, body, parcel.labels, Limits(**agent.limits), bindings, grouped, requires=needs
