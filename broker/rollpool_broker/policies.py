@@ -10,6 +10,9 @@ from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Run, Worker
 from rollpool_protocol import wire
 
+# A restarted broker waits minutes for a client. Held rollouts fill workers that others need.
+_UNATTENDED_HOLD = 3  # Times the liveness limit.
+
 
 def on_policy(ledger: Ledger, run: Run, policy: wire.Policy) -> None:
     _publish(ledger, run, policy)
@@ -41,6 +44,16 @@ def on_client_gone(ledger: Ledger, run: Run) -> None:
     if (policy := run.policy) is not None and policy.held:
         salt = policy.salt and f"{policy.salt}-{ledger.new_id():x}"
         _publish(ledger, run, replace(policy, weights=wire.Weights.UNKNOWN, salt=salt))
+
+
+def on_tick(ledger: Ledger) -> None:
+    for run in ledger.runs.values():
+        if run.attached or run.policy is None or not run.policy.held:
+            run.hold_ends = None
+        elif run.hold_ends is None:
+            run.hold_ends = ledger.now + _UNATTENDED_HOLD * ledger.liveness_s
+        elif run.hold_ends <= ledger.now:
+            on_client_gone(ledger, run)
 
 
 def on_run_ended(ledger: Ledger, run: Run) -> None:

@@ -78,7 +78,8 @@ class Update:
         self._holding, policy.holder = True, holder
         if self._wait and self._wait is not True:
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(_obeyed(connection, what), self._wait)
+                await asyncio.wait_for(_obeyed(connection, what), self._wait)
+                return
             if self._holding:
                 policy.stop_waiting()
         await _obeyed(connection, what)

@@ -12,7 +12,7 @@ _TOLERATED_SLOWDOWN = 3.0
 _NOTICEABLE_S = 0.05
 _PROMPT_TOKENS_PER_SAMPLED = 50
 _SMOOTHING, _FEWEST_SAMPLES = 0.1, 8
-_FORGETTING = 1.02  # For each round of calls: the work may have become heavier.
+_RELIEF = 0.8  # Halving the limit must bring the pace down to this share, or load is not the cause.
 
 
 class Limiter:
@@ -23,6 +23,7 @@ class Limiter:
         self._seconds = self._work = 0.0
         self._samples = 0
         self._best_pace = math.inf
+        self._slow_since: tuple[float, float] | None = None  # The limit and the pace at that time.
 
     @property
     def limit(self) -> int:
@@ -41,16 +42,27 @@ class Limiter:
         weight = max(_SMOOTHING, 1 / self._samples)
         self._seconds += weight * (seconds - self._seconds)
         self._work += weight * (work - self._work)
-        if self._samples >= _FEWEST_SAMPLES:
-            pace = self._seconds / self._work
-            self._best_pace = min(pace, self._best_pace * _FORGETTING ** (1 / self._limit))
-            if pace > _TOLERATED_SLOWDOWN * self._best_pace and self._seconds > _NOTICEABLE_S:
-                if self.limit == 1:  # Then the load is not of this worker's making.
-                    self._best_pace = pace
-                self._cut(_CUT_WHEN_SLOW)
-                return
-        if 2 * in_flight >= self._limit:  # A limit that is not used has not been tested.
+        if self._samples >= _FEWEST_SAMPLES and self._is_overloaded():
+            self._limit = min(self._limit, 2.0 * in_flight)  # Or the cut might not be felt.
+            self._cut(_CUT_WHEN_SLOW)
+        elif 2 * in_flight >= self._limit:  # A limit that is not used has not been tested.
             self._limit += 1 / self._limit if self.cuts else 1
+
+    def _is_overloaded(self) -> bool:
+        pace = self._seconds / self._work
+        self._best_pace = min(pace, self._best_pace)
+        if pace <= _TOLERATED_SLOWDOWN * self._best_pace or self._seconds <= _NOTICEABLE_S:
+            self._slow_since = None
+            return False
+        limit, first_pace = self._slow_since = self._slow_since or (self._limit, pace)
+        if self._limit > max(1, limit / 2):
+            return True
+        self._slow_since = None
+        if pace < _RELIEF * first_pace and self._limit > 1:
+            return True
+        # The work has become heavier, or the load is someone else's.
+        self._best_pace, self._limit = pace, limit
+        return False
 
     def _cut(self, share: float) -> None:
         self._limit = max(1.0, self._limit * share)
