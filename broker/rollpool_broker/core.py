@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from rollpool_broker import clients, nodes, workers
+from rollpool_broker import clients, nodes, policies, workers
 from rollpool_broker.dispatch import dispatch
 from rollpool_broker.effects import Disconnected, Effect, Received, Refuse, Stimulus
 from rollpool_broker.ledger import Ledger
@@ -116,6 +116,7 @@ class BrokerCore:
             workers.fail_if_hopeless(ledger, job)
         if ledger.now >= self._next_report:
             self._next_report = ledger.now + _UNATTENDED_REPORT_S
+            policies.on_tick(ledger)
             self._report_unattended()
             report_unplaceable(ledger)
 

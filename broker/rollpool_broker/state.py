@@ -41,6 +41,7 @@ class Run:
     policy: wire.Policy | None = None  # As the workers are told it.
     asked: int | None = None  # The serial of its client's policy, until that is answered.
     awaited: set[str] = field(default_factory=set)  # Workers that have yet to obey it.
+    hold_ends: float | None = None  # Unless its client is back by then.
 
 
 @dataclass(slots=True, eq=False)
