@@ -27,8 +27,9 @@ CHOICES = {
     types.NoneType: [None],
 }
 ROLES = {
-    "client": "WireJob WireTask WireTask Cancel Park Release Bookmark CloseJob",
-    "worker": "Grant JobReady JobReady JobFailed Progress Progress AskPermit Spent Spent Notice",
+    "client": "WireJob WireTask WireTask Cancel Park Release Bookmark CloseJob Policy",
+    "worker": "Grant JobReady JobReady JobFailed Progress Progress AskPermit Spent Spent Notice "
+    "InForce ServerReport",
     "node": "NodeReport WorkerExited",
 }
 ROLES |= {"other": ROLES["client"], "spare": ROLES["worker"]}
@@ -45,8 +46,8 @@ def invent(kind, chance, leases=(0,), name=""):
         return chance.choice(CHOICES[kind])
     if origin in (types.UnionType, typing.Union):
         return invent(chance.choice(parts), chance, leases, name)
-    if origin is list:
-        return [invent(parts[0], chance, leases, name) for _ in range(chance.randrange(3))]
+    if origin in (list, tuple):
+        return origin(invent(parts[0], chance, leases, name) for _ in range(chance.randrange(3)))
     if origin is dict:
         return {invent(parts[0], chance): invent(parts[1], chance)}
     if issubclass(kind, enum.Enum):
