@@ -278,7 +278,7 @@ def test_a_server_that_closes_idle_connections_loses_no_rollout(pool):
 
         model.script = script
         traces = list(pool.run(Sleepy(size=100), model.agent(limits=ONCE)))
-    assert [trace.reward for trace in traces] == [1] * 100
+    assert [trace.error or trace.reward for trace in traces] == [1] * 100
 
 
 def test_connections_are_kept_between_calls(pool, model):

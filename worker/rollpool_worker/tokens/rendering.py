@@ -87,9 +87,9 @@ class Library:
             return None
         try:
             renderers = importlib.import_module("renderers")
-        except ImportError:
-            if name:
-                raise UsageError(f"the renderer {name!r} needs: {EXTRA}") from None
+        except ImportError as error:
+            if name or error.name != "renderers":
+                raise UsageError(f"`renderers` cannot be loaded ({error}): {EXTRA}") from None
             self.remark = f"prompts come from the chat template. For `renderers`: {EXTRA}"
             return None
         name = name or renderers.base.MODEL_RENDERER_MAP.get(self._tokenizer.name_or_path)
