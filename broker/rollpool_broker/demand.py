@@ -22,4 +22,4 @@ def workers_wanted(workers: Sequence[WorkerStatus], queued: int) -> int:
         for_slots = len(regular) + bool(queued)
     for_cpu = sum(min(worker.cpu, 1.0) for worker in regular if worker.in_flight) / _CPU_USED
     wanted = min(rollouts, math.ceil(max(for_slots, for_cpu)))
-    return max(wanted, any(worker.in_flight for worker in workers))
+    return max(wanted, int(any(worker.in_flight for worker in workers)))
