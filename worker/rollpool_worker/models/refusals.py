@@ -110,5 +110,9 @@ class Refusal:
         with contextlib.suppress(ValueError):
             return float(text)
         with contextlib.suppress(ValueError, OverflowError):
-            return email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+            until = email.utils.parsedate_to_datetime(text).timestamp()
+            with contextlib.suppress(KeyError, ValueError):  # By the server's clock, if it says.
+                now = email.utils.parsedate_to_datetime(self._headers[b"date"].decode())
+                return until - now.timestamp()
+            return until - time.time()
         return 0.0
