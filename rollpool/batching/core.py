@@ -61,7 +61,7 @@ class BatchCore:
         self._failed_in_a_row = 0
         self._last_fault = ""
         self._warned: set[tuple[int, Reason]] = set()
-        self._ever_usable = False
+        self._ever_usable = self._given_up = False
         self._resumed = any(progress.last for progress in state.tasksets)
 
     def on_card(self, card: Card) -> None:
@@ -122,6 +122,8 @@ class BatchCore:
         """The trainer is asking: whether `take` has its answer, or would have to wait."""
         schedule = self._schedule
         schedule.want()
+        if self._given_up:
+            self._start_afresh()
         self._admit()
         while chosen := schedule.choose(self._is_dealt):
             if not (stale := list(filter(self._is_stale, chosen))):
@@ -260,7 +262,7 @@ class BatchCore:
 
     def _start_afresh(self) -> None:
         self._streak.clear()
-        self._failed_in_a_row = 0
+        self._failed_in_a_row, self._given_up = 0, False
 
     def _give_up(self) -> PoolError:
         """The trainer may mend the cause, and ask again."""
@@ -270,5 +272,5 @@ class BatchCore:
             text += f" The last fault was: {self._last_fault}"
         else:
             text += " The filter `keep` rejects them: the tasks may be too easy or too hard."
-        self._start_afresh()
+        self._given_up = True
         return PoolError(text)

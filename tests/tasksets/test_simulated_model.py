@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 import pytest
 
+from rollpool.bench.engine import Engine
 from rollpool.bench.model import SimulatedModel, simulated_model
 
 LOOKUP = {"type": "function", "function": {"name": "store_lookup", "parameters": {}}}
@@ -77,3 +78,24 @@ def test_it_ends_when_its_parent_is_killed() -> None:
     # The server shares the parent's standard error, so this returns only once both are gone.
     parent = subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, timeout=60)
     assert parent.returncode == -9
+
+
+async def test_a_long_episode_takes_slots_and_its_turns_extend_each_other() -> None:
+    messages, tokens, sampled = [{"role": "user", "content": "[tokens~100]"}], [], 0
+    with simulated_model(slots=1, token_ms=0.1) as model:
+        while True:
+            _, reply = await complete(
+                model, messages=messages, tools=[LOOKUP], return_token_ids=True
+            )
+            [choice], prompt = reply["choices"], reply["prompt_token_ids"]
+            assert prompt[: len(tokens)] == tokens
+            assert len(choice["token_ids"]) == len(choice["logprobs"]["content"])
+            tokens, sampled = prompt + choice["token_ids"], sampled + len(choice["token_ids"])
+            if choice["finish_reason"] == "stop":
+                break
+            result = {"role": "tool", "tool_call_id": choice["message"]["tool_calls"][0]["id"]}
+            messages += [choice["message"], result]
+        stats = model.stats()
+
+    assert sampled == Engine(1, 0).draw_length(100) > 25
+    assert 0 < stats["busy_us"] < stats["slot_us"]
