@@ -14,13 +14,17 @@ import re
 import secrets
 import shutil
 import socket
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from rollpool_protocol import log
 from rollpool_protocol.errors import PoolError, UsageError
 
 MOUNTS = Path("/proc/self/mounts")
+_HELD = (errno.EAGAIN, errno.EACCES)
+_LINGER_S = 150
 _SHARED = re.compile(
     r"nfs4?|lustre|gpfs|beegfs|ceph|wekafs|panfs|cifs|smb3|9p|virtiofs|fuse(\..+)?"
 )
@@ -86,10 +90,9 @@ class StateFolder:
         os.close(self.lock)
 
     def in_use(self) -> UsageError:
-        linger = " A lock can outlast a dead host by a minute or two." if self.shared else ""
         return UsageError(
             f"another broker is using {self.path}. Stop it, or give this one its own --state "
-            f"folder.{linger}"
+            "folder."
         )
 
     def _lock(self) -> int:
@@ -99,14 +102,30 @@ class StateFolder:
         except OSError as error:
             raise UsageError(f"cannot keep state in {self.path}: {error.strerror}.") from None
         try:
-            # Some shared file systems show only POSIX locks to other hosts.
-            (fcntl.lockf if self.shared else fcntl.flock)(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.shared:
+                self._outwait(lock)
+            else:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             os.close(lock)
-            if error.errno in (errno.EAGAIN, errno.EACCES):
+            if error.errno in _HELD:
                 raise self.in_use() from None
             raise UsageError(f"cannot lock {self.path}: {error.strerror}. {_WAY_OUT}") from None
         return lock
+
+    def _outwait(self, lock: int) -> None:
+        """A dead host keeps its lock until the file server gives it up."""
+        for waited_s in range(_LINGER_S + 1):
+            try:
+                # Some shared file systems show only POSIX locks to other hosts.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except OSError as error:
+                if error.errno not in _HELD or waited_s == _LINGER_S:
+                    raise
+            if waited_s == 0:
+                log.warning(f"another broker holds {self.path}; waiting up to {_LINGER_S} s for it")
+            time.sleep(1)
 
 
 def _replace(draft: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""The connection of a pool on Ray. It also keeps the broker up, and the nodes at the right number."""
+"""The connection of a pool on Ray. It also keeps the broker up, and sizes the set of nodes."""
 
 import asyncio
 import contextlib
