@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rollpool.local.request import ApiError, ChatRequest, CompletionRequest, Function, Message, Tool
-from rollpool.local.toolcalls import Call, call_opening, read_calls, write_call
+from rollpool.local.request import ApiError, ChatRequest, CompletionRequest, Tool
+from rollpool_worker.tokens.template import ChatTemplate
+from rollpool_worker.tokens.tooltext import call_opening
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,12 +24,14 @@ class Prompter:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self._template_has_tools = self._probe_tools()
+        self._template = ChatTemplate(tokenizer)
 
     def prompt(self, request: ChatRequest) -> Prompt:
         opening = _forced_opening(request)
+        chat = request.model_dump(include={"messages", "tools"}, exclude_none=True)
+        tools = chat["tools"] if request.may_call_tools else []
         try:
-            text = self._render(request, native_tools=self._template_has_tools)
+            text = self._template.render(chat["messages"], tools, request.chat_template_kwargs)
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's chat template refused these messages: {error}"
             raise ApiError(message, param="messages") from None
@@ -53,98 +53,6 @@ class Prompter:
 
     def spell(self, token_id: int) -> str:
         return str(self._tokenizer.decode([token_id]))
-
-    def _render(self, request: ChatRequest, *, native_tools: bool) -> str:
-        tools = request.tools if request.may_call_tools else []
-        options: dict[str, Any] = {"add_generation_prompt": True, **request.chat_template_kwargs}
-        options["tokenize"] = False
-        if native_tools:
-            turns = [_native_turn(message) for message in request.messages]
-            options["tools"] = [tool.model_dump(exclude_none=True) for tool in tools] or None
-        else:
-            turns = plain_turns(request.messages, tools)
-        return str(self._tokenizer.apply_chat_template(turns, **options))
-
-    def _probe_tools(self) -> bool:
-        """Whether the template shows tools, and writes calls in the form that is parsed here.
-
-        Templates that know nothing of tools drop them without a word, so the only way is to try.
-        """
-        call = {"function": {"name": "called", "arguments": '{"x": 1}'}}
-        probe = {
-            "tools": [{"function": {"name": "offered_tool", "description": "", "parameters": {}}}],
-            "messages": [
-                {"role": "user", "content": "Go."},
-                {"role": "assistant", "tool_calls": [call]},
-                {"role": "tool", "content": "Done."},
-            ],
-        }
-        request = ChatRequest.model_validate(probe)
-        try:
-            text = self._render(request, native_tools=True)
-        except Exception:
-            return False
-        return "offered_tool" in text and Call("called", '{"x": 1}') in read_calls(text)[1]
-
-
-def plain_turns(messages: list[Message], tools: list[Tool]) -> list[Turn]:
-    """Write tools, calls and results as plain text, for a template that knows none of them."""
-    turns: list[Turn] = []
-    for previous, message in zip([None, *messages], messages, strict=False):
-        if message.role == "tool":
-            result = f"<tool_response>\n{message.content}\n</tool_response>"
-            if previous and previous.role == "tool":  # Many templates insist that roles alternate.
-                turns[-1]["content"] += f"\n{result}"
-            else:
-                turns.append({"role": "user", "content": result})
-        else:
-            parts = [message.content, *map(write_call, _calls(message))]
-            turns.append({"role": _role(message), "content": "\n".join(filter(None, parts))})
-
-    if tools:
-        guide = _tool_guide([tool.function for tool in tools])
-        if turns[0]["role"] == "system":
-            turns[0]["content"] += f"\n\n{guide}"
-        else:
-            turns.insert(0, {"role": "system", "content": guide})
-    return turns
-
-
-def _tool_guide(functions: list[Function]) -> str:
-    specs = json.dumps([f.model_dump(exclude_none=True) for f in functions], ensure_ascii=False)
-    # The example uses a real tool: shown placeholders, small models invent names of their own.
-    first = functions[0]
-    arguments = dict.fromkeys((first.parameters or {}).get("properties", ()), "...")
-    return (
-        f"You have access to the following tools:\n<tools>{specs}</tools>\n\n"
-        "To use a tool, reply with only a call in the following format:\n"
-        + write_call(Call(first.name, json.dumps(arguments, ensure_ascii=False)))
-    )
-
-
-def _native_turn(message: Message) -> Turn:
-    turn: Turn = {"role": _role(message), "content": message.content}
-    if calls := _calls(message):
-        turn["tool_calls"] = [
-            {"type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
-            for call in calls
-        ]
-    return turn
-
-
-def _arguments(call: Call) -> object:
-    try:
-        return json.loads(call.arguments)  # Templates expect an object where the API has a string.
-    except ValueError:
-        return call.arguments
-
-
-def _calls(message: Message) -> list[Call]:
-    return [Call(call.function.name, call.function.arguments) for call in message.tool_calls or []]
-
-
-def _role(message: Message) -> str:
-    return "system" if message.role == "developer" else message.role
 
 
 def _forced_opening(request: ChatRequest) -> str:

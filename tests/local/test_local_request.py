@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from rollpool.local.prompt import plain_turns
 from rollpool.local.request import ApiError, parse_request
-from rollpool.local.toolcalls import Call, read_calls
+from rollpool_worker.tokens.template import plain_turns
+from rollpool_worker.tokens.tooltext import Call, read_calls
 
 HI = [{"role": "user", "content": "Hi"}]
 ADD = {"type": "function", "function": {"name": "add", "description": "Sum two numbers."}}
@@ -75,7 +75,7 @@ def test_tools_calls_and_results_become_plain_turns():
             {"role": "tool", "tool_call_id": "1", "content": "second"},
         ],
     )
-    turns = plain_turns(request.messages, request.tools)
+    turns = plain_turns(**request.model_dump(include={"messages", "tools"}, exclude_none=True))
 
     assert [turn["role"] for turn in turns] == ["system", "user", "assistant", "user"]
     system, _, calls, results = (turn["content"] for turn in turns)

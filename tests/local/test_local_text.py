@@ -5,7 +5,8 @@ import json
 import pytest
 
 from rollpool.local.text import TextStream
-from rollpool.local.toolcalls import Call, CallReader, call_opening, read_calls, write_call
+from rollpool.local.toolcalls import CallReader
+from rollpool_worker.tokens.tooltext import Call, call_opening, read_calls, write_call
 
 ADD = Call("add", '{"a": 1}')
 
