@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.suitability import suits
 from rollpool_protocol.status import WorkerStatus
 
 # A pool of the wanted size has this share of its slots, and of each worker's core, in use.
@@ -23,3 +25,18 @@ def workers_wanted(workers: Sequence[WorkerStatus], queued: int) -> int:
     for_cpu = sum(min(worker.cpu, 1.0) for worker in regular if worker.in_flight) / _CPU_USED
     wanted = min(rollouts, math.ceil(max(for_slots, for_cpu)))
     return max(wanted, int(any(worker.in_flight for worker in workers)))
+
+
+def workers_for_resources(ledger: Ledger) -> int:
+    """The workers that would come with enough nodes for the rollouts that hold their resources."""
+    wanted = 0.0
+    for job in ledger.jobs.values():
+        if job.failed or job.spec.requires is None or not (needs := job.spec.requires.resources):
+            continue
+        regular = (w.hello for w in ledger.workers.values() if w.connected and not w.quarantine)
+        hellos = [hello for hello in regular if hello and suits(hello, job)]
+        owned = {hello.node: hello.traits.resources for hello in hellos}
+        places = sum(min(has[name] // n for name, n in needs.items()) for has in owned.values())
+        if places:
+            wanted += len(hellos) * (job.running + len(job.queue)) / places
+    return math.ceil(wanted)

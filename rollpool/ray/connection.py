@@ -65,7 +65,8 @@ class RayConnection(Connection):
             self._broker.wait()
 
     def hear(self, news: Any) -> None:
-        if not isinstance(news, wire.Unattended):  # `_keep_nodes` knows the reason.
+        # Why there is no worker at all is for `_keep_nodes` to say.
+        if not (isinstance(news, wire.Unattended) and news.job is None):
             super().hear(news)
 
     def _on_chore_end(self, chore: asyncio.Task[None]) -> None:

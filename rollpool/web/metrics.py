@@ -13,6 +13,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _POOL_GAUGES = [
     ("rollouts_queued", "queued", "Rollouts that wait for a worker."),
     ("rollouts_in_flight", "in_flight", "Rollouts on workers."),
+    ("rollouts_unplaceable", "unplaceable", "Queued rollouts that no node suits."),
     ("demand_workers", "demand", "Workers that the present work calls for. Scale by this."),
     ("nodes", "nodes", "Connected supervisors."),
 ]
@@ -26,6 +27,12 @@ _WORKER_GAUGES = [
     ("worker_cpu_cores", "cpu", "CPU that a worker uses."),
     ("worker_memory_bytes", "memory_bytes", "Memory that a worker uses."),
     ("worker_loop_lag_seconds", "loop_lag_s", "How late a worker's event loop runs."),
+]
+_SERVER_GAUGES = [
+    ("model_server_healthy", "healthy", "1 unless some worker is avoiding a model server."),
+    ("model_server_in_flight", "in_flight", "Calls at a model server."),
+    ("model_server_waiting", "waiting", "Calls that workers hold back from a model server."),
+    ("model_server_latency_seconds", "latency_s", "How long a model server's recent calls took."),
 ]
 _RUN_STAGES = ("queued", "in_flight", "parked", "unread")
 
@@ -41,6 +48,7 @@ class _Snapshot:
     def collect(self) -> Iterator[Metric]:
         yield from _pool(self.status)
         yield from _workers(self.status)
+        yield from _servers(self.status)
         yield _runs(self.status)
         yield from ProcessCollector(registry=None).collect()
 
@@ -58,6 +66,14 @@ def _workers(status: PoolStatus) -> Iterator[Metric]:
         family = GaugeMetricFamily(f"rollpool_{name}", help, labels=["host", "worker"])
         for worker in status.workers:
             family.add_metric([worker.host, worker.id], getattr(worker, field))
+        yield family
+
+
+def _servers(status: PoolStatus) -> Iterator[Metric]:
+    for name, field, help in _SERVER_GAUGES:
+        family = GaugeMetricFamily(f"rollpool_{name}", help, labels=["server"])
+        for server in status.servers:
+            family.add_metric([server.url], getattr(server, field))
         yield family
 
 
