@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rollpool_broker.demand import workers_wanted
+from rollpool_broker.demand import workers_for_resources, workers_wanted
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.placement import server_statuses
 from rollpool_broker.state import Node, Run, Stage
@@ -44,7 +44,7 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
         workers=workers,
         runs=runs,
         servers=server_statuses(ledger.workers.values()),
-        demand=workers_wanted(workers, queued - unplaceable),
+        demand=max(workers_wanted(workers, queued - unplaceable), workers_for_resources(ledger)),
         hosts=[_node_status(node) for node in ledger.nodes.values()],
         unplaceable=unplaceable,
     )
