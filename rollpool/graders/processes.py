@@ -37,7 +37,15 @@ class Checker:
     def _reset(self) -> None:
         self._forget()
         self._lock = threading.Lock()
+        self._waiter: threading.Thread | None = None
         self._quick, self._slow = (threading.Semaphore(LANE_WIDTH) for _ in range(2))
+
+    def close(self) -> None:
+        """End the processes now, and not when this one exits. They start again when needed."""
+        with self._lock:
+            self._forget()
+            if self._waiter is not None:
+                self._waiter.join(_START_S)
 
     def grade(self, *arguments: str, timeout: float) -> Grade:
         with self._quick:
@@ -107,7 +115,8 @@ class Checker:
             process.wait()
 
         # On its own thread, or a worker would take it for one rollout's process and end it.
-        threading.Thread(target=run, name="rollpool-grader", daemon=True).start()
+        self._waiter = threading.Thread(target=run, name="rollpool-grader", daemon=True)
+        self._waiter.start()
         try:
             ours.settimeout(_START_S)
             if "result" not in (reply := _receive(ours)):

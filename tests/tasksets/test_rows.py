@@ -156,7 +156,7 @@ def test_a_function_s_parameters_name_the_columns_and_their_types(tmp_path: Path
         ("math", r"\boxed{1", "empty"),
         ("code", "def check(f): assert f()", "check nothing"),
         ("code", "assert (", "not valid Python"),
-        ("code", "[1]", "test cases are written"),
+        ("code", "[{}]", "test cases are written"),
     ],
 )
 def test_an_answer_that_the_grader_cannot_use_is_a_bad_row(tmp_path, grader, answer, message):
