@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import to_jsonable_python
@@ -53,6 +53,16 @@ class Task(BaseModel):
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
         super().__pydantic_init_subclass__(**options)
         pin_annotations(cls)
+        for name, field in cls.model_fields.items():
+            if _names_agent(field.annotation):
+                raise TypeError(
+                    f"{cls.__name__}.{name} holds an rp.Agent, and a task's fields are written to "
+                    "traces, secrets and all. Make it a setting of the taskset."
+                )
+
+
+def _names_agent(annotation: object) -> bool:
+    return annotation is Agent or any(map(_names_agent, get_args(annotation)))
 
 
 def opening_messages(task: Task) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import rollpool as rp
 
 
 class Seats(rp.Taskset[rp.Task]):
-    others: dict[str, rp.Agent] = {}
+    others: dict[str, rp.Agent]
 
     def seats(self, agent):
         return self.others

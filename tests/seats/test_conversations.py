@@ -21,7 +21,7 @@ class Tally(rp.State):
 
 class FollowUps(rp.Task):
     prompt: str = "one"
-    follow_ups: list[str] = ["two", "three"]
+    follow_ups: tuple[str, ...] = ("two", "three")
 
     async def play(self, episode: rp.Episode, tally: Tally):
         reply = await episode.ask()
@@ -73,8 +73,12 @@ ACP = rp.Command([sys.executable, PROGRAMS / "acp_agent.py"], acp=True)
 
 @pytest.mark.parametrize(
     ("task", "harness"),
-    [(FollowUps, "tools"), (InAThread, "tools"), (FollowUps, OneCall()), (FollowUps, ACP)],
-    ids=["built-in", "def", "python", "acp"],
+    [
+        pytest.param(FollowUps, "tools", id="built-in"),
+        pytest.param(InAThread, "tools", id="def"),
+        pytest.param(FollowUps, OneCall(), id="python", marks=pytest.mark.heavy),
+        pytest.param(FollowUps, ACP, id="acp", marks=pytest.mark.heavy),
+    ],
 )
 def test_follow_ups_extend_one_conversation(pool, model, task, harness):
     model.script = by_model(m=["a", "b", "c"])
@@ -275,6 +279,32 @@ def test_bad_seats_are_refused_before_any_rollout(pool, model):
     assert not model.requests
 
 
+def test_a_task_cannot_hold_an_agent():
+    with pytest.raises(TypeError, match="a setting of the taskset"):
+
+        class Leaky(rp.Task):
+            judge: rp.Agent | None = None
+
+
+def test_a_weight_update_holds_trainable_seats_alone(pool, model):
+    class Mixed(rp.Task):
+        async def play(self, episode):
+            rival = asyncio.ensure_future(episode.seat("rival").ask())
+            for text in "abc":
+                await episode.seat("user").ask(text)
+            await rival
+
+    agent = model.agent(tokens=True)
+    rival = model.agent(trainable=True, sampling={"seed": 1})
+    taskset = Seats(others={"rival": rival, "user": agent})
+    with pool.updating(version=1):
+        future = pool.submit(taskset, Mixed(prompt="p"), agent)
+        wait_until(lambda: len(model.requests) >= 3, "the user's calls")
+        assert not any("seed" in request.body for request in model.requests)
+    trace = future.result(60)
+    assert ([sample.seat for sample in trace.samples()], trace.versions) == (["rival"], (1, 1))
+
+
 class Workshop(rp.Task):
     prompt: str = "work"
     apart: bool
@@ -338,6 +368,8 @@ def test_after_a_lost_worker_no_seat_is_asked_again(pool, model, tmp_path):
     taskset = Seats(others={"user": model.agent(model="u"), "judge": model.agent(model="j")})
     future = pool.submit(taskset, Judged(pid_file=str(pid_file)), model.agent())
     wait_until(lambda: gate.waiting, "the second verdict")
+    for _ in range(2):  # By the second answer, the broker has read what the worker had sent.
+        pool.status()
     os.kill(int(pid_file.read_text()), signal.SIGKILL)
     wait_until(lambda: any(request.dropped for request in model.requests), "the worker's end")
     gate.open()
@@ -348,6 +380,7 @@ def test_after_a_lost_worker_no_seat_is_asked_again(pool, model, tmp_path):
     assert [call.replayed for call in trace.seats["judge"].calls] == [True, False]
 
 
+@pytest.mark.heavy
 def test_a_seats_tool_that_blocks_the_worker_is_that_seats_mistake(model):
     class Blocks(rp.Toolset):
         @rp.tool

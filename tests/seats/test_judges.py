@@ -246,6 +246,7 @@ def test_run_takes_a_judge_and_keeps_its_faults_out_of_means_and_its_secrets_out
     good, bad = sorted(rp.read_traces(tmp_path / "out"), key=lambda trace: trace.task_index)
     assert (good.reward, good.seats["judge"].last_reply) == (1, YES)
     assert (bad.reward, bad.error.kind) == (None, "scoring")
-    assert json.loads((tmp_path / "out/summary.json").read_text())["mean_reward"] == 1
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["mean_reward"], summary["seats"]["judge"]["model_calls"]) == (1, 1)
     written = [path.read_bytes() for path in (tmp_path / "out").iterdir() if path.is_file()]
     assert b"hunter2" not in b"".join([*written, done.stdout, done.stderr])

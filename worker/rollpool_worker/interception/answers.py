@@ -9,7 +9,7 @@ from rollpool_episode import jsontext
 from rollpool_protocol.events import Call
 from rollpool_worker.dialects.served import Dialect
 from rollpool_worker.faults import Fault, Halt
-from rollpool_worker.interception.seat import Exchange, Seat
+from rollpool_worker.interception.session import Exchange, Session
 
 KEEP_ALIVE_S = 3.0
 """Also how long a stream's status line is held back, so that a quick refusal has its status."""
@@ -19,21 +19,21 @@ _ROLE_HEADERS = ("x-rollpool-role", "x-rlm-role")
 
 
 async def answer(
-    seat: Seat, dialect: Dialect, http: web.BaseRequest, data: bytes
+    session: Session, dialect: Dialect, http: web.BaseRequest, data: bytes
 ) -> web.StreamResponse:
     headers = http.headers
     helper = any(headers.get(name, "").lower() == "sub" for name in _ROLE_HEADERS)
     retry = headers.get("x-stainless-retry-count", "")[:9]
-    request = seat.reader.read(dialect, data, helper)
-    with seat.join(request, int(retry) if retry.isdecimal() else 0) as exchange:
+    request = session.reader.read(dialect, data, helper)
+    with session.join(request, int(retry) if retry.isdecimal() else 0) as exchange:
         if not request.stream:
             await asyncio.shield(exchange.outcome)
         elif not await _is_done_soon(exchange):
-            return await _stream_slowly(seat, dialect, http, exchange)
+            return await _stream_slowly(session, dialect, http, exchange)
         if not isinstance(call := exchange.outcome.result(), Call):
             return refusal(dialect, *explain(call))
-        message = seat.play.recorder.history.message(call.reply)
-        seat.hand_over(exchange, dialect, call)
+        message = session.play.recorder.history.message(call.reply)
+        session.hand_over(exchange, dialect, call)
         if not request.stream:
             return json_response(dialect.reply(message, call))
         events = dialect.opening(call) + dialect.events(message, call)
@@ -41,7 +41,7 @@ async def answer(
 
 
 async def _stream_slowly(
-    seat: Seat, dialect: Dialect, http: web.BaseRequest, exchange: Exchange
+    session: Session, dialect: Dialect, http: web.BaseRequest, exchange: Exchange
 ) -> web.StreamResponse:
     stream = web.StreamResponse(headers=_STREAM_HEADERS)
     with contextlib.suppress(ConnectionError):
@@ -50,8 +50,8 @@ async def _stream_slowly(
         while not await _is_done_soon(exchange):
             await stream.write(dialect.keep_alive())
         if isinstance(call := exchange.outcome.result(), Call):
-            seat.hand_over(exchange, dialect, call)
-            events = dialect.events(seat.play.recorder.history.message(call.reply), call)
+            session.hand_over(exchange, dialect, call)
+            events = dialect.events(session.play.recorder.history.message(call.reply), call)
         else:
             events = dialect.error_event(*explain(call))
         await stream.write_eof(events)

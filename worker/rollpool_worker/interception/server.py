@@ -18,7 +18,7 @@ from rollpool_worker.dialects.served import Dialect
 from rollpool_worker.faults import Fault
 from rollpool_worker.interception.answers import answer, explain, json_response, refusal
 from rollpool_worker.interception.requests import count_tokens
-from rollpool_worker.interception.seat import Seat, bug
+from rollpool_worker.interception.session import Session, bug
 from rollpool_worker.rollout.play import Play
 
 _IDLE_S = 3600.0  # Longer than any client keeps an idle connection, so the client closes.
@@ -39,7 +39,7 @@ class _TooLarge(Exception):
 
 class InterceptionServer:
     def __init__(self) -> None:
-        self._seats: dict[str, Seat] = {}
+        self._sessions: dict[str, Session] = {}
 
     async def start(self, listener: socket.socket) -> None:
         self.port: int = listener.getsockname()[1]
@@ -54,12 +54,12 @@ class InterceptionServer:
     @asynccontextmanager
     async def admit(self, play: Play) -> AsyncIterator[str]:
         secret = f"rp-{secrets.token_urlsafe(24)}"
-        seat = self._seats[secret] = Seat(play)
+        session = self._sessions[secret] = Session(play)
         try:
             yield secret
         finally:
-            del self._seats[secret]
-            seat.close()
+            del self._sessions[secret]
+            session.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         headers = request.headers
@@ -67,26 +67,26 @@ class InterceptionServer:
         usual = Anthropic if "anthropic-version" in headers else Chat
         dialect = _REPLIES.get(route) or _COUNTS.get(route) or usual
         bearer = headers.get("Authorization", "").removeprefix("Bearer ")
-        seat = self._seats.get(bearer) or self._seats.get(headers.get("x-api-key", ""))
-        if seat is None:
+        session = self._sessions.get(bearer) or self._sessions.get(headers.get("x-api-key", ""))
+        if session is None:
             return refusal(dialect, 401, "this key opens no running rollout", "invalid_api_key")
         task = asyncio.current_task()
         assert task is not None
-        seat.tasks.add(task)
+        session.tasks.add(task)
         try:
             if request.path == "/mcp":
                 from rollpool_worker.mcp.server import handle
 
-                return await handle(seat.play, request)
-            return await _serve(seat, dialect, route, request)
+                return await handle(session.play, request)
+            return await _serve(session, dialect, route, request)
         finally:
-            seat.tasks.discard(task)
+            session.tasks.discard(task)
 
 
 async def _serve(
-    seat: Seat, kind: type[Dialect], route: str, request: web.BaseRequest
+    session: Session, kind: type[Dialect], route: str, request: web.BaseRequest
 ) -> web.StreamResponse:
-    play = seat.play
+    play = session.play
     name = play.job.agent.model
     if request.method == "GET" and route == "/models":
         page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
@@ -96,17 +96,17 @@ async def _serve(
     if request.method != "POST" or not (route in _REPLIES or route in _COUNTS):
         asked = shorten(encodable(f"{request.method} {request.path}"), 200)
         return refusal(kind, 404, f"{asked} is not served here", "not_found")
-    dialect = kind(name, seat.recall)
+    dialect = kind(name, session.recall)
     try:
         data = await _read(request, play)
         if route in _REPLIES:
-            return await answer(seat, dialect, request, data)
+            return await answer(session, dialect, request, data)
         count = count_tokens(dialect, data)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
     except Malformed as error:
         return refusal(kind, 400, str(error), "invalid_request")
     except _TooLarge as error:
-        seat.note_fault(Fault("model", str(error), "request_refused"))
+        session.note_fault(Fault("model", str(error), "request_refused"))
         return refusal(kind, 413, str(error), "request_too_large")
     except Fault as fault:
         return refusal(kind, *explain(play.end(fault)))

@@ -25,7 +25,7 @@ async def score(play: Play) -> Outcome:
         scores[method.seat] = total, rewards
     for method in plan.metrics:
         metrics[method.name] = await _measure(play, method, metrics)
-    total, rewards = scores.pop(MAIN, None) or (0.0, {})
+    total, rewards = scores.pop(MAIN, (0.0, {}))
     if scores or play.table is not None:
         table = play.seats()
         table.scores, metrics = scores, table.metrics | metrics

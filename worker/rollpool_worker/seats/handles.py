@@ -80,13 +80,8 @@ class SeatHandle:
         """Its agent must not seem to be confined in a way that it is not."""
         main = self.table.host.job.agent
         own = self.table.host.job.seats[self.name].agent
-        is_like_main = type(own.runtime) is type(main.runtime) and (
-            not isinstance(own.runtime, str) or own.runtime == main.runtime
-        )
-        if not (own.runtime == "subprocess" or is_like_main) or own.sandbox not in (
-            None,
-            main.sandbox,
-        ):
+        kinds = "subprocess", _kind(main.runtime)
+        if _kind(own.runtime) not in kinds or own.sandbox not in (None, main.sandbox):
             raise UsageError(
                 f"the seat {self.name!r} shares the runtime of {MAIN!r}, so its agent cannot name "
                 "another runtime or sandbox. Leave those out, or seat it with own_runtime=True."
@@ -167,6 +162,10 @@ class BoundSeat:
 
     def open_runtime(self) -> Any:
         return self._wait_for(self._handle.open_runtime)
+
+
+def _kind(runtime: object) -> object:
+    return runtime if isinstance(runtime, str) else type(runtime)
 
 
 def _or(given: Any, default: Any) -> Any:

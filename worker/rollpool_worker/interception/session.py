@@ -26,7 +26,7 @@ class Exchange:
     outcome: asyncio.Task[Call | Fault | Halt] = field(init=False)
 
 
-class Seat:
+class Session:
     def __init__(self, play: Play) -> None:
         self.play, self.reader = play, RequestReader(play)
         self.tasks: set[asyncio.Task[Any]] = set()
