@@ -86,11 +86,16 @@ class Policy(_Message, tag=80, frozen=True):
     trained: tuple[str, ...] = ()  # Agents' models that this is about. Empty: all of them.
     model: str | None = None  # The name that the version is served under.
     salt: str | None = None
-    routes: dict[str, list[str]] = {}  # New base URLs, by route.
+    routes: dict[str, list[str]] = {}  # New base URLs. An empty list keeps the present ones.
 
     @property
     def held(self) -> bool:
         return self.weights in (Weights.DRAINING, Weights.CHANGING)
+
+    def for_the_journal(self) -> "Policy":
+        """A query may hold a key, so the client has to say those URLs again."""
+        routes = {r: [] if "?" in "".join(urls) else urls for r, urls in self.routes.items()}
+        return msgspec.structs.replace(self, routes=routes)
 
 
 class InForce(_Message, tag=81):
