@@ -1,0 +1,158 @@
+"""The commands of compose.yaml and of the Kubernetes manifests, started without an engine.
+
+Each container is a set of namespaces with its own address, on a bridge that leads nowhere. It has
+its volumes and variables, but this machine's files and user in place of an image.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+import rollpool as rp
+from support.processes import Cluster
+
+ROOT = Path(__file__).parents[3]
+TOOLS = ROOT / ".tools/validators/conda/bin"
+HOME = "/srv/rollpool"
+
+
+def call(*command):
+    return subprocess.check_output(list(map(str, command)), text=True, cwd=ROOT)
+
+
+def until(condition, what):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.25)  # Each look starts a program.
+
+
+class Engine(Cluster):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._addresses = (f"10.0.0.{n}" for n in range(2, 99))
+        self._hosts = folder / "hosts"
+        self._hosts.write_text("127.0.0.1 localhost\n")
+        call("sh", "-ec", "ip link add lan type bridge; ip link set lan up")
+
+    def run(self, name, command, env, volumes):
+        """`volumes` are (name, path, whether read-only)."""
+        address = next(self._addresses)
+        with self._hosts.open("a") as hosts:
+            hosts.write(f"{address} {name}\n")
+        steps = [
+            "echo; read plugged",
+            f"hostname {name}; ip link set lo up",
+            f"ip addr add {address}/24 dev eth0; ip link set eth0 up",
+            f"mount --bind {self._hosts} /etc/hosts; mount -t tmpfs none /srv; mkdir {HOME}",
+        ]
+        for volume, path, read_only in volumes:
+            (source := self.folder / volume).mkdir(exist_ok=True)
+            steps += [f"mkdir {path}; mount --bind {'-r' * read_only} {source} {path}"]
+        script = "\n".join([*steps, f"cd {HOME}; exec {shlex.join(command)}"])
+        process = self.start(
+            ["unshare", "--net", "--mount", "--uts", "sh", "-ec", script],
+            env=os.environ | env,
+            stdin=subprocess.PIPE,
+        )
+        process.stdout.readline()
+        cable = f"veth{process.pid}"
+        call("ip", "link", "add", cable, "type", "veth", "peer", "eth0", "netns", process.pid)
+        call("ip", "link", "set", cable, "master", "lan", "up")
+        print(file=process.stdin, flush=True)
+        return process
+
+    def exec(self, container, *command):
+        assert container.poll() is None, self.log.read_text()
+        enter = ["nsenter", f"--target={container.pid}", "--net", "--mount", "--uts"]
+        return subprocess.run([*enter, *command], capture_output=True, text=True)
+
+    def healthy(self, container, *check):
+        until(lambda: self.exec(container, *check).returncode == 0, check)
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    engine = Engine(tmp_path_factory.mktemp("volumes"))
+    yield engine
+    engine.close()
+    print(engine.log.read_text())
+
+
+@pytest.fixture(scope="module")
+def compose(engine):
+    config = call(TOOLS / "docker-compose", "--profile", "job", "config", "--format", "json")
+    services, containers = json.loads(config)["services"], {}
+
+    def up(name, scale=1):
+        service = services[name]
+        for other, need in service.get("depends_on", {}).items():
+            for container in containers.get(other) or up(other):
+                if need["condition"] == "service_healthy":
+                    engine.healthy(container, *services[other]["healthcheck"]["test"][1:])
+                else:
+                    assert container.wait(240) == 0
+        volumes = [
+            (v["source"], v["target"], v.get("read_only", False)) for v in service["volumes"]
+        ]
+        for _, path, _ in volumes:  # Or the volume would belong to root.
+            assert path in (ROOT / "Dockerfile").read_text().split()
+        env = service.get("environment", {})
+        containers[name] = [
+            engine.run(name, service["command"], env, volumes) for _ in range(scale)
+        ]
+        return containers[name]
+
+    return up
+
+
+def test_a_job_runs_on_scaled_workers(engine, compose):
+    compose("model")
+    workers = compose("worker", scale=2)
+    [job] = compose("job")
+    assert job.wait(400) == 0
+    traces = list(rp.read_traces(next((engine.folder / "runs").iterdir())))
+    assert [trace.status for trace in traces] == ["ok", "ok"]
+    assert all(trace.usage.completion_tokens for trace in traces)
+    assert engine.exec(workers[0], "ls", HOME).stdout.split() == ["worker-key"]
+    for worker in workers:
+        worker.terminate()
+    assert [worker.wait(240) for worker in workers] == [0, 0]
+
+
+def test_pods_answer_their_probes_and_the_autoscaler(engine, compose):
+    assert compose("keys")[0].wait(240) == 0  # A second `up` must find the keys and leave them.
+    token, pods = "0123456789abcdef", {}
+    for item in yaml.safe_load_all(call(TOOLS / "kubectl", "kustomize", "deploy/kubernetes")):
+        if "template" in item["spec"]:
+            [spec] = item["spec"]["template"]["spec"]["containers"]
+            env = {variable["name"]: variable.get("value", token) for variable in spec["env"]}
+            volumes = [
+                (
+                    Path(m["mountPath"]).name if m["name"] == "key" else "claim",
+                    m["mountPath"],
+                    False,
+                )
+                for m in spec["volumeMounts"]
+            ]
+            name = item["metadata"]["name"]
+            pods[name] = engine.run(name, spec["args"], env, volumes), spec
+    broker, _ = pods["rollpool-broker"]
+    curl = ["curl", "-fsS", "--noproxy", "*"]
+    for name, (_, spec) in pods.items():
+        ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            get = spec[probe]["httpGet"]
+            engine.healthy(broker, *curl, f"http://{name}:{ports[get['port']]}{get['path']}")
+
+    scrape = [*curl, "http://rollpool-broker:8080/metrics"]
+    assert "401" in engine.exec(broker, *scrape).stderr
+    scrape += ["-H", f"Authorization: Bearer {token}"]
+    expected = {"rollpool_workers 4.0", "rollpool_demand_workers 0.0"}
+    until(lambda: expected <= set(engine.exec(broker, *scrape).stdout.splitlines()), expected)

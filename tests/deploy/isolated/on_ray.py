@@ -1,0 +1,131 @@
+"""A real Ray cluster: a head that takes no work, and two nodes of one CPU each."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+
+import psutil
+import pytest
+import ray
+
+import rollpool as rp
+from support.processes import Cluster, is_running, wait_until
+from support.quiz import Question, Quiz
+
+PATIENCE_S = 180
+HEAD = "127.0.0.1:6399"
+
+
+class Machines(Cluster):
+    def add(self, cpus, *flags):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+        command += ["--num-cpus", cpus, "--node-ip-address", "127.0.0.1"]
+        command += ["--object-store-memory", 80 << 20, "--disable-usage-stats"]
+        process = self.start(command, stderr=subprocess.STDOUT)
+        lines = []
+        for line in process.stdout:
+            if "runtime started" in line:
+                return process
+            lines.append(line)
+        raise AssertionError("".join(lines))
+
+
+@pytest.fixture(scope="module")
+def machines(tmp_path_factory):
+    os.environ["RAY_TMPDIR"] = folder = tempfile.mkdtemp(dir="/tmp")  # Sockets need a short path.
+    os.environ["RAY_ADDRESS"] = HEAD
+    machines = Machines(tmp_path_factory.mktemp("ray"))
+    try:
+        machines.add(0, "--head", "--port", 6399, "--include-dashboard=false")
+        for _ in range(2):
+            machines.add(1, "--address", HEAD)
+        yield machines
+    finally:
+        ray.shutdown()
+        kill(psutil.Process().children(recursive=True))
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def until(condition, what):
+    return wait_until(condition, what, PATIENCE_S)
+
+
+def hold(model):
+    gate = model.gate()
+
+    async def script(request):
+        await gate.wait()
+        return "42"
+
+    model.script = script
+    return gate
+
+
+def cpus_asked_for():
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    demands = get_cluster_status(HEAD).resource_demands.ray_task_actor_demand
+    return sum(b.bundle["CPU"] * b.count for d in demands for b in d.bundles_by_count)
+
+
+def test_nodes_follow_the_demand(machines, model):
+    gate = hold(model)
+    with rp.Pool(workers=1, nodes=rp.Elastic(0, 3, idle_s=1), capacity=2) as pool:
+        assert pool.status()["nodes"] == 0
+        futures = [pool.submit(Quiz(), Question(), model.agent()) for _ in range(12)]
+        until(lambda: gate.waiting == 4, "both machines to fill")
+        until(lambda: cpus_asked_for() == 1, "Ray's autoscaler to hear of a third node")
+        gate.open()
+        assert [future.result(PATIENCE_S).reward for future in futures] == [1] * 12
+        until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs to be given back")
+        until(lambda: cpus_asked_for() == 0 == pool.status()["nodes"], "the request to end")
+
+
+def test_nodes_that_cannot_start_end_the_pool_with_the_reason(machines, tmp_path):
+    (tmp_path / "rollpool").mkdir()
+    (tmp_path / "rollpool/__init__.py").write_text("raise ImportError('not installed here')")
+    path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
+    broken = {"runtime_env": {"env_vars": {"PYTHONPATH": path}}}
+    with pytest.raises(rp.PoolError, match=r"(?s)installed on every Ray node.*not installed here"):
+        rp.Pool(workers=1, nodes=2, ray_options=broken).__enter__()
+    with pytest.raises(rp.UsageError, match="num_cups"):
+        rp.Pool(nodes=1, ray_options={"num_cups": 1}).__enter__()
+
+
+def test_a_killed_machine_or_broker_costs_no_rollout(machines, model):
+    gate = hold(model)
+    with rp.Pool(workers=1, nodes=2, capacity=4) as pool:
+        first = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
+        homes = [next(p for p in w.parents() if p.name() == "raylet").parent() for w in first]
+        assert len(set(homes)) == 2
+        futures = [pool.submit(Quiz(), Question(), model.agent()) for _ in range(20)]
+        until(lambda: gate.waiting == 8, "both machines to fill")
+
+        kill([homes[0], *homes[0].children(recursive=True)])
+        machines.add(1, "--address", HEAD)
+
+        def replaced():
+            workers = pool.status()["workers"]
+            fresh = first[0].pid not in [worker["pid"] for worker in workers]
+            return fresh and [worker["in_flight"] for worker in workers] == [4, 4]
+
+        until(replaced, "a new supervisor to take the lost one's place")
+        os.kill(pool.status()["pid"], signal.SIGKILL)
+        gate.open()
+        traces = [future.result(PATIENCE_S) for future in futures]
+        assert Counter((t.status, t.reward) for t in traces) == {("ok", 1): 20}
+        status = pool.status()
+        last = [psutil.Process(p["pid"]) for p in (status, *status["workers"])]
+    until(lambda: not any(map(is_running, last)), "the pool's processes to end")
+    until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs to be given back")
