@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import math
 import time
+import urllib.error
 import urllib.request
 
 import openai
 import pytest
 
-from rollpool.local.launch import local_server
+import rollpool as rp
 from rollpool.local.prompt import Prompter
 from rollpool.local.request import parse_request
 from rollpool_protocol.errors import UsageError
@@ -27,11 +29,16 @@ WEATHER = {
 
 
 @pytest.fixture(scope="module")
-def url():
+def server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
-        with local_server(MODEL) as url:
-            yield url
+        with rp.LocalModel(MODEL) as server:
+            yield server
+
+
+@pytest.fixture(scope="module")
+def url(server):
+    return server.url
 
 
 @pytest.fixture
@@ -108,6 +115,84 @@ async def test_logprobs_are_those_of_a_forward_pass_before_temperature(client, r
         assert entry.logprob == pytest.approx(float(row[token]), abs=1e-3)
         top = [alternative.logprob for alternative in entry.top_logprobs]
         assert top == pytest.approx(row.topk(2).values.tolist(), abs=1e-3)
+
+
+class Weather(rp.Toolset):
+    @rp.tool
+    async def weather(self, city: str) -> str:
+        """Get the weather in a city."""
+        return "Fog"
+
+
+class Forecasts(rp.Taskset):
+    def toolsets(self):
+        return [Weather()]
+
+
+def test_a_forward_pass_over_a_tool_episodes_samples_gives_the_recorded_logprobs(
+    pool, url, reference
+):
+    import torch
+
+    sampling = {"temperature": 0.7, "seed": 1, "tool_choice": "required"}
+    agent = rp.Agent(
+        model=MODEL, base_url=url, sampling=sampling, max_turns=3, max_tokens=24, tokens=True
+    )
+    task = rp.Task(prompt="What is the weather in Paris?")
+    trace = pool.submit(Forecasts(), task, agent).result(110)
+    assert "Fog" in [message["content"] for message in trace.messages] and len(trace.calls) > 1
+    assert {record.logprobs_taken for record in trace.tokens} == {"before_temperature"}
+
+    samples = trace.samples()
+    assert sum(sum(sample.loss_mask) for sample in samples) == trace.usage.completion_tokens
+    for sample in samples:
+        ids, at = torch.tensor(sample.token_ids), torch.tensor(sample.loss_mask).nonzero()[:, 0]
+        rows = reference(ids[None], logits_to_keep=at - 1).logits[0].log_softmax(-1)
+        expected = rows[range(len(at)), ids[at]].tolist()
+        assert [sample.logprobs[i] for i in at] == pytest.approx(expected, abs=1e-3)
+
+
+async def test_token_ids_in_give_what_the_chat_route_gives(client):
+    chat = await ask(client, "Say hello.", logprobs=True, max_tokens=4)
+    options = {"model": MODEL, "temperature": 0, "max_tokens": 4, "logprobs": 1}
+    options |= {"prompt": chat.prompt_token_ids, "extra_body": {"return_token_ids": True}}
+    (choice,), (said,) = (await client.completions.create(**options)).choices, chat.choices
+    assert (choice.token_ids, choice.text) == (said.token_ids, said.message.content)
+    expected = [entry.logprob for entry in said.logprobs.content]
+    assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
+
+    stream = await client.completions.create(**options, stream=True)
+    assert "".join([chunk.choices[0].text async for chunk in stream]) == choice.text
+    for prompt in ([1, 49152], [-1], [], [[1]]):
+        with pytest.raises(openai.BadRequestError) as refused:
+            await client.completions.create(model=MODEL, prompt=prompt)
+        assert refused.value.param == "prompt"
+
+
+async def test_new_weights_are_served_and_labelled(server, client, reference):
+    async def first_token():
+        options = {"logprobs": True, "max_tokens": 1, "extra": {"return_weight_versions": True}}
+        (choice,) = (await ask(client, "Hi", **options)).choices
+        return choice.logprobs.content[0].logprob, choice.weight_versions
+
+    name, weight = "model.norm.weight", reference.model.norm.weight
+    before, _ = await first_token()
+    try:
+        server.load_weights({name: weight * 0}, version=3)  # Every token is then equally likely.
+        with pytest.raises(UsageError, match="has no weight 'norm'"):
+            server.load_weights({name: weight, "norm": weight.clone()}, version=4)
+        uniform = pytest.approx(-math.log(49152))
+        assert await first_token() == (uniform, [{"version": "3", "start": 0, "end": 1}])
+    finally:
+        server.load_weights({name: weight}, version=0)
+    assert (await first_token())[0] == pytest.approx(before, abs=1e-3)
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer "}, {"Authorization": "é"}])
+def test_only_the_launcher_can_change_the_weights(url, headers):
+    request = urllib.request.Request(url[:-3] + "/weights/1", b"x", headers, method="PUT")
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.urlopen(request)
 
 
 async def test_a_seed_fixes_the_reply(client):

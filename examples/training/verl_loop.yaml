@@ -1,0 +1,2 @@
+- name: recall
+  _target_: verl_loop.RecallLoop

@@ -1,0 +1,109 @@
+"""From tasks to a trainer's dataset rows, and back.
+
+Some trainers hand over nothing of a row but its prompt, and two tasks may share a prompt. So the
+prompt's last message carries a key: the task's place in `load()`, and a digest of its fields.
+"""
+
+import asyncio
+import hashlib
+import inspect
+import itertools
+import re
+import sys
+import threading
+from collections.abc import AsyncIterable, Awaitable, Iterator, Mapping
+from typing import Any
+
+from rollpool.client.thread import LoopThread
+from rollpool_episode.history import text_of
+from rollpool_episode.marks import marked
+from rollpool_episode.rows import dump_task
+from rollpool_episode.task import Task, Taskset, opening_messages, taskset_name
+from rollpool_protocol.errors import UsageError
+
+KEY = "rollpool_task"
+_KEY_FORM = re.compile(r"1:([0-9]{1,9}):[0-9a-f]{16}")  # Format, place and digest.
+
+
+def dataset(taskset: Taskset[Task], tasks: int | None = None) -> list[dict[str, Any]]:
+    """A row for each of the first `tasks` tasks, in a form that TRL, verl and slime all read."""
+    if tasks is None and taskset.endless:
+        raise UsageError(f"{taskset_name(taskset)} is endless, so say how many tasks to take")
+    rows = []
+    for index, task in enumerate(itertools.islice(_draw(taskset), tasks)):
+        if marked(type(task), "group_reward"):
+            raise UsageError(
+                f"{type(task).__name__} has a @group_reward, but these trainers ask for rollouts "
+                "one by one. Train on pool.batches, or score groups in the trainer."
+            )
+        key = _key(index, task)
+        prompt = [{"role": m["role"], "content": text_of(m)} for m in opening_messages(task)]
+        prompt[-1][KEY] = key
+        rows.append(
+            {
+                "prompt": prompt,
+                "data_source": taskset_name(taskset),
+                "extra_info": {"index": index},
+                "metadata": {KEY: key},
+            }
+        )
+    return rows
+
+
+class TaskFinder:
+    """Runs `load()` only as far as the rows asked about. Thread-safe."""
+
+    def __init__(self, taskset: Taskset[Task]) -> None:
+        self._taskset = taskset
+        self._drawn: list[Task] = []
+        self._rest = _draw(taskset)
+        self._lock = threading.Lock()
+
+    def find(self, holder: object) -> Task:
+        """The task that a row's prompt, or its metadata, names."""
+        last = holder[-1] if isinstance(holder, list) and holder else holder
+        key = last.get(KEY) if isinstance(last, Mapping) else None
+        if not (isinstance(key, str) and (parts := _KEY_FORM.fullmatch(key))):
+            raise UsageError(
+                "this row names no task. Make the trainer's dataset with "
+                "rollpool.trainers.dataset(taskset), and leave its rows as they are."
+            )
+        index = int(parts[1])
+        with self._lock:
+            try:
+                self._drawn += itertools.islice(self._rest, max(0, index + 1 - len(self._drawn)))
+            except Exception:  # The generator is spent, and the next caller should hear why too.
+                self._drawn, self._rest = [], _draw(self._taskset)
+                raise
+            task = self._drawn[index] if index < len(self._drawn) else None
+        if task is None or _key(index, task) != key:
+            raise UsageError(
+                f"task {index} of {taskset_name(self._taskset)} is not the one that the dataset "
+                "was made from. Make the dataset again, and seed any randomness in load()."
+            )
+        return task
+
+
+def _key(index: int, task: Task) -> str:
+    return f"1:{index}:{hashlib.sha256(dump_task(task)).hexdigest()[:16]}"
+
+
+def _draw(taskset: Taskset[Task]) -> Iterator[Task]:
+    loaded: Any = taskset.load()
+    if not (inspect.isawaitable(loaded) or isinstance(loaded, AsyncIterable)):
+        yield from loaded
+        return
+    thread = LoopThread()  # This one may be running a loop already.
+
+    def wait(awaitable: Awaitable[Any]) -> Any:
+        return thread.call(lambda: asyncio.wait_for(awaitable, None))
+
+    try:
+        loaded = wait(loaded) if inspect.isawaitable(loaded) else loaded
+        if isinstance(loaded, AsyncIterable):
+            tasks = aiter(loaded)
+            loaded = iter(lambda: wait(anext(tasks, None)), None)
+        yield from loaded
+    finally:
+        if not sys.is_finalizing():  # By then the thread no longer runs.
+            thread.stop()

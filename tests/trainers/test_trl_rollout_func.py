@@ -1,0 +1,61 @@
+"""The rows that TRL is given. `test_training_examples.py` runs the trainer itself."""
+
+from types import SimpleNamespace
+
+import pytest
+from trainer_tasks import Drawers, StartOver, look_then_tell, sampled_text
+
+import rollpool as rp
+from rollpool.trainers import dataset
+from rollpool.trainers.trl import reward, rollout_func
+from support.model import END, logprob
+
+KEY, SPOON, BROKEN = (row["prompt"] for row in dataset(Drawers()))
+
+
+def trainer(**settings):
+    args = {"use_vllm": True, "vllm_mode": "server", "max_completion_length": 50}
+    return SimpleNamespace(
+        args=SimpleNamespace(temperature=0.7, top_k=0, min_p=None, **args | settings),
+        state=SimpleNamespace(global_step=0),
+        processing_class=SimpleNamespace(eos_token_id=END),
+    )
+
+
+@pytest.fixture
+def rollouts(pool, model):
+    model.script = look_then_tell
+    return rollout_func(pool, Drawers(), model.agent(tokens=True, sampling={"temperature": 2}))
+
+
+def test_each_prompt_gets_one_row_in_order_and_a_fault_gets_no_reward(rollouts, model):
+    out = rollouts([SPOON, SPOON, BROKEN, KEY], trainer())
+    assert reward(completions=[], **out) == [5, 5, None, 3]
+    said = list(map(sampled_text, out["completion_ids"], out["env_mask"]))
+    assert said == ["look({})spoon", "look({})spoon", "", "look({})key"]
+    assert out["env_mask"][2] == [0]
+
+    ids, mask, logprobs = (out[name][3] for name in ("completion_ids", "env_mask", "logprobs"))
+    assert 0 in mask and bytes(out["prompt_ids"][3][-10:]) == b"assistant:"
+    assert logprobs == [logprob(i) * sampled for i, sampled in zip(ids, mask, strict=True)]
+    sent = model.requests[0].body
+    assert (sent["temperature"], sent["top_k"], sent["max_tokens"]) == (0.7, -1, 50)
+
+
+def test_a_step_with_nothing_to_train_on_raises_the_cause(rollouts):
+    with pytest.raises(rp.PoolError, match="a bad day"):
+        rollouts([BROKEN, BROKEN], trainer())
+
+
+@pytest.mark.parametrize("settings", [{"use_vllm": False}, {"vllm_mode": "colocate"}])
+def test_a_server_that_would_never_get_new_weights_is_refused(rollouts, settings):
+    with pytest.raises(rp.UsageError, match="nothing would send new weights"):
+        rollouts([KEY], trainer(**settings))
+
+
+def test_an_episode_of_two_sequences_gives_the_more_sampled_one(pool, model, capsys):
+    model.script = lambda request: request.prompt
+    agent = model.agent(tokens=True, harness=StartOver())
+    out = rollout_func(pool, Drawers(), agent)([KEY], trainer())
+    assert out["completion_ids"] == [[*b"bbb", END]]
+    assert "one sequence per rollout" in capsys.readouterr().err
