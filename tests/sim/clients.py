@@ -150,9 +150,10 @@ class SimClient(Peer):
 
     def welcomed(self):
         if self.todo is None:
-            if not self.core.policy.serial:  # The run begins, or was forgotten: so do its weights.
-                self.world.weights[self.run] = Weights()
-            self.trainer = train(self.world, self.core.policy, self.world.weights[self.run])
+            weights = self.world.weights.setdefault(self.run, Weights())
+            if weights.version != 0 and not self.core.policy.serial:  # The run was forgotten.
+                weights.write(0)
+            self.trainer = train(self.world, self.core.policy, weights)
             self.strangers = self.core.inherited & set(SINGLES)
             self.begin_again()
 

@@ -107,7 +107,7 @@ def test_it_catches_a_broker_that_does_not_wait_for_its_workers(monkeypatch):
     answer = policies._answer_if_due
 
     def hasty(ledger, run):
-        run.awaited = {id for id in run.awaited if ledger.workers[id].connected}
+        run.awaited.clear()
         answer(ledger, run)
 
     monkeypatch.setattr(policies, "_answer_if_due", hasty)

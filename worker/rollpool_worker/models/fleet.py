@@ -15,6 +15,7 @@ from rollpool_worker.models.limiter import Limiter
 
 _FAILURES_IN_A_ROW = 3
 _FIRST_PROBE_S, _LONGEST_PROBE_GAP_S, _PROBE_S = 0.5, 10.0, 5.0
+_MISSED_FOR_S = 120.0  # An idle job stays loaded, and is no reason to go on probing.
 _PROBE_BYTES = 1 << 20
 _SMOOTHING = 0.1
 
@@ -25,11 +26,10 @@ class Server:
     def __init__(self, url: str, origin: Origin) -> None:
         self.name, self.origin = server_name(url), origin
         self.healthy = True
-        self.has_rivals = False  # Otherwise it is called regardless, which is probe enough.
         self.in_flight = 0
         self.latency_s = 0.0
         self.limiter: Limiter | None = None
-        self.probe_at = 0.0
+        self.probe_at = self.probe_until = 0.0
         self._failures = 0
         self._probe_gap_s = _FIRST_PROBE_S
         self._waiting: deque[asyncio.Future[None]] = deque()
@@ -71,6 +71,10 @@ class Server:
         if self.healthy and (surely_dead or self._failures >= _FAILURES_IN_A_ROW):
             self.healthy = False
             self._probe_later()
+
+    def miss(self) -> None:
+        """A call has passed it over. One that is called regardless needs no probe."""
+        self.probe_until = time.monotonic() + _MISSED_FOR_S
 
     async def probe(self) -> None:
         """Any answer short of a server error will do, so no key is sent."""
@@ -120,7 +124,7 @@ class Fleet:
             origin.close_idle()
         servers, now = list(self._servers.values()), time.monotonic()
         for server in servers:
-            if server.has_rivals and not server.healthy and server.probe_at <= now:
+            if not server.healthy and server.probe_at <= now < server.probe_until:
                 server.probe_at = now + 2 * _PROBE_S
                 self._spawn(server.probe())
         return [server.status() for server in servers]

@@ -201,7 +201,6 @@ class Router(Generic[T]):
             self._targets = {self._fleet.server(url): self._make_target(url) for url in urls}
             self._groups = {id: s for id, s in self._groups.items() if s in self._targets}
             for server in self._targets:
-                server.has_rivals |= bool(self.spares)
                 if agent.adaptive_concurrency and server.limiter is None:
                     server.limiter = Limiter()
 
@@ -216,6 +215,9 @@ class Router(Generic[T]):
     def _choose(self, caller: Caller, avoid: Server | None) -> Server:
         """A rollout keeps its server for the prefix cache. `avoid` is for one try only."""
         usable = [server for server in self._targets if server.healthy] or list(self._targets)
+        if len(usable) < len(self._targets):
+            for server in self._targets:
+                server.miss()
         attempt, group = caller.attempt, caller.group_id
         if attempt.homes is None:
             attempt.homes = {}

@@ -1,0 +1,188 @@
+import asyncio
+import itertools
+import socket
+import uuid
+from collections import Counter, defaultdict
+from urllib.parse import urlsplit
+
+import pytest
+from weights_kit import Engine, Walk, start
+
+import rollpool as rp
+from rollpool_worker.models.limiter import Limiter
+from support.model import ScriptedModel, refusal
+from support.processes import wait_until
+from support.quiz import Quiz
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with rp.Pool(workers=2) as pool:
+        yield pool
+
+
+def unique(server):
+    """The pool remembers a URL's health, and the kernel may give a port out again."""
+    server.url = server.url.replace("/v1", f"/{uuid.uuid4().hex}/v1")
+    return server
+
+
+@pytest.fixture
+def model(model):
+    return unique(model)
+
+
+@pytest.fixture
+def other():
+    with ScriptedModel() as server:
+        yield unique(server)
+
+
+def reported(pool, url):
+    return next((s for s in pool.status()["servers"] if s["url"] == url), defaultdict(lambda: None))
+
+
+def test_a_group_keeps_to_one_server_on_every_worker(pool, model, other):
+    for server in (model, other):
+        Engine(server, turns=3)
+    agent = model.agent(base_url=[model.url, other.url])
+    traces = list(pool.run(Walk(size=8), agent, rollouts=4, concurrency=10))
+    assert [trace.reward for trace in traces] == [1] * 32
+    here, there = ({request.prompt for request in s.requests} for s in (model, other))
+    assert here and there and not here & there
+
+
+def test_new_rollouts_go_to_the_least_loaded(pool, model, other):
+    engine, agent = Engine(model, hold=lambda r: True), model.agent(base_url=[model.url, other.url])
+    stuck = start(pool, agent)
+    wait_until(lambda: engine.gate.waiting)
+    for _ in range(6):
+        assert start(pool, agent).result(60).reward == 1
+    assert (len(model.requests), len(other.requests)) == (1, 6)
+    wait_until(lambda: reported(pool, model.url)["in_flight"] == 1)
+    engine.gate.open()
+    assert stuck.result(60).reward == 1
+
+
+def test_dead_servers_cost_no_tries_and_are_then_avoided(pool, model):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        dead = [f"http://127.0.0.1:{unheard.getsockname()[1]}/{name}" for name in "abc"]
+        agent = model.agent(base_url=[*dead, model.url], limits={"model_tries": 1})
+        traces = list(pool.run(Quiz(size=20), agent, concurrency=1))
+        assert [trace.reward for trace in traces] == [1] * 20
+        assert sum(trace.calls[0].tries - 1 for trace in traces) <= 6  # Each worker finds out once.
+        wait_until(lambda: reported(pool, dead[0])["healthy"] is False)
+
+
+class Fickle(ScriptedModel):
+    """Fails everything, probes included, until it is mended."""
+
+    def __init__(self):
+        self.mended, self.probes = False, []
+        super().__init__()
+
+    async def _handle(self, raw):
+        if raw.method == "GET":
+            self.probes.append((raw.path_qs, raw.headers.get("Authorization")))
+        return await super()._handle(raw) if self.mended else refusal(500, "the engine is dead")
+
+
+def test_a_failing_server_is_probed_and_taken_back_even_on_a_404(pool, model):
+    with unique(Fickle()) as fickle:
+        urls = [f"{fickle.url}?key=hush-hush", model.url]
+        agent = model.agent(base_url=urls, headers={"Authorization": "hush"})
+        assert {trace.reward for trace in pool.run(Quiz(size=24), agent)} == {1}
+        wait_until(lambda: fickle.probes and reported(pool, fickle.url)["healthy"] is False)
+        assert set(fickle.probes) == {(f"{urlsplit(fickle.url).path}/models", None)}
+        assert "hush" not in str(pool.status())
+        fickle.mended = True
+        wait_until(lambda: reported(pool, fickle.url)["healthy"])
+        assert {trace.reward for trace in pool.run(Quiz(size=8), agent)} == {1}
+        assert fickle.requests
+
+
+def test_servers_change_under_running_rollouts(pool, model, other):
+    engine, agent = Engine(model, turns=2, hold=lambda request: True), model.agent()
+    Engine(other, turns=2)
+    futures = [start(pool, agent) for _ in range(4)]
+    wait_until(lambda: engine.gate.waiting == 4)
+    pool.reroute(agent, other.url)
+    engine.gate.open()
+    assert [future.result(60).reward for future in futures] == [1] * 4
+    assert [[request.turn for request in s.requests] for s in (model, other)] == [[1] * 4, [2] * 4]
+
+    pool.reroute(agent, [model.url, other.url])
+    assert len(list(pool.run(Walk(size=8), agent))) == 8
+    assert len(model.requests) > 4 and len(other.requests) > 4
+
+
+@pytest.mark.parametrize(
+    ("urls", "complaint"),
+    [([], "at least one"), (["nowhere"], "not an http"), ("http://me:pw@host/v1", "credentials")],
+)
+def test_bad_servers_are_refused(pool, model, urls, complaint):
+    with pytest.raises(rp.UsageError, match=complaint):
+        pool.reroute(model.agent(), urls)
+
+
+def test_adaptive_concurrency_gets_a_burst_through_a_small_server(pool, model):
+    count = Counter()
+
+    async def script(request):
+        if count["running"] >= 4:
+            count["refused"] += 1
+            return refusal(429, "slow down")
+        count["running"] += 1
+        try:
+            await asyncio.sleep(0.01)
+        finally:
+            count["running"] -= 1
+        return "42"
+
+    model.script = script
+    agent = model.agent(adaptive_concurrency=True)
+    assert [trace.reward for trace in pool.run(Quiz(size=120), agent)] == [1] * 120
+    assert count["refused"] < 120
+    wait_until(lambda: reported(pool, model.url)["limit"])
+
+
+def test_a_server_that_refuses_everything_still_ends_an_adaptive_call(pool, model):
+    model.script = lambda request: refusal(429, "slow down")
+    agent = model.agent(adaptive_concurrency=True, limits={"model_tries": 1})
+    assert "429" in start(pool, agent).result(60).error.message
+
+
+def limits_against(seconds_for, rounds=200):
+    """Each round fills the limit. `seconds_for(load, tokens)` is None for a refusal."""
+    limiter, history = Limiter(), []
+    for _ in range(rounds):
+        load, cuts = min(limiter.limit, 500), limiter.cuts
+        for call in range(load):
+            tokens = 20 if call % 7 else 2000
+            if (seconds := seconds_for(load, tokens)) is None:
+                limiter.refused(cuts)
+            else:
+                limiter.served(cuts, load, seconds, 100, tokens)
+        history.append(load)
+    return history[rounds // 4 :]
+
+
+def test_the_limit_settles_under_what_a_server_refuses():
+    limits = limits_against(lambda load, tokens: None if load > 40 else tokens * 0.02)
+    assert min(limits) >= 20 and max(limits) <= 42
+
+
+def test_the_limit_backs_off_from_a_server_that_queues():
+    limits = limits_against(lambda load, tokens: tokens * 0.02 * max(1, load / 16))
+    assert min(limits) >= 16 and max(limits) <= 64
+
+
+def test_long_replies_are_not_taken_for_a_slow_server():
+    assert min(limits_against(lambda load, tokens: tokens * 0.02)) == 500
+
+
+def test_the_limit_comes_back_when_cutting_it_does_not_help():
+    calls = itertools.count()
+    limits = limits_against(lambda load, tokens: tokens * (0.02 if next(calls) < 2000 else 0.2))
+    assert limits[-1] == 500
