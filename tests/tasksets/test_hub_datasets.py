@@ -39,12 +39,11 @@ SCRIPT = """
 import sys
 from rollpool import UsageError
 from rollpool.cli.tasksets import resolve
+asked = {"gsm8k": {"split": "train"}, "math": {}, "hf:me/large": {"take": "1"}, "hf:me/no": {}}
 for _ in sys.stdin:
-    for name, settings in [
-        ("gsm8k", {"split": "train"}), ("math", {}), ("hf:me/large", {"take": "1"}), ("hf:me/no", {})
-    ]:
+    for name, settings in asked.items():
         try:
-            print([(task.prompt, task.answer) for task in resolve(name, settings).load()], flush=True)
+            print([(t.prompt, t.answer) for t in resolve(name, settings).load()], flush=True)
         except UsageError as error:
             print(error, flush=True)
 """
