@@ -46,7 +46,7 @@ class BrokerServer(ListenSocket):
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pulse_every_s = min(PULSE_S, liveness_s / 10)
         self._next_pulse = self._next_trim = 0.0
-        self._probe_due = False
+        self._probe_due = self._someone_left = False
         self._loop.set_exception_handler(self._on_exception)
         self._loop.call_soon(self._tick)
 
@@ -84,11 +84,12 @@ class BrokerServer(ListenSocket):
 
     def _on_event(self, event: int) -> None:
         # The event does not say who left. Sending to everyone finds out.
+        self._someone_left = True
         if not self._probe_due:
             self._probe_due = True
-            self._loop.call_later(_PROBE_DELAY_S, self._pulse)
+            self._loop.call_later(_PROBE_DELAY_S, self._probe)
 
-    def _pulse(self) -> None:
+    def _probe(self) -> None:
         self._probe_due = False
         self._listener.pulse()
         self.wake()
@@ -99,7 +100,9 @@ class BrokerServer(ListenSocket):
         self._handle(Tick())
         if now >= self._next_pulse:
             self._next_pulse = now + self._pulse_every_s
-            self._pulse()
+            self._listener.pulse(if_idle=not self._someone_left)  # The probe may have been early.
+            self._someone_left = self._probe_due
+            self.wake()
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_EVERY_S
             trim_heap()

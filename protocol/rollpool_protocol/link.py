@@ -52,9 +52,9 @@ class Dialer:
             self._session.send(message, urgent)
             self.wake()
 
-    def pulse(self) -> None:
+    def pulse(self, if_idle: bool = False) -> None:
         if self._session is not None:
-            self._session.pulse()
+            self._session.pulse(if_idle)
             self.wake()
 
     def frames(self) -> Iterator[bytes]:
@@ -150,10 +150,11 @@ class Listener:
             self._control.append((largest, control_frame(Kind.RESET, self._sessions[largest].id)))
             self.forget(largest)
 
-    def pulse(self) -> None:
-        for session in self._sessions.values():
-            session.pulse()
-        self._has_output.update(self._sessions)
+    def pulse(self, if_idle: bool = False) -> None:
+        for peer, session in self._sessions.items():
+            session.pulse(if_idle)
+            if session.has_output:
+                self._has_output[peer] = session
 
     def abandon(self, reason: str) -> None:
         """Drop all that is unsent, and tell every peer why."""

@@ -79,7 +79,7 @@ class Session:
         self._urgent: list[Message] = []
         self._unsent = memoryview(b"")
         self._parts = bytearray()
-        self._frames_sent = self._frames_received = 0
+        self._frames_sent = self._frames_received = self._frames_if_idle = 0
         self._bytes_sent = self._bytes_acked = 0
         self._bytes_received = self._bytes_reported = 0
         self._pulse = False
@@ -90,9 +90,13 @@ class Session:
             self._urgent.append(message)
         self._waiting.append(message)
 
-    def pulse(self) -> None:
-        """Send a frame even with nothing to say, so that the loss of the last one shows."""
-        self._pulse = True
+    def pulse(self, if_idle: bool = False) -> None:
+        """Send a frame even with nothing to say, so that the loss of the last one shows.
+
+        With `if_idle`, only when nothing else has been sent since the last call.
+        """
+        self._pulse |= not if_idle or self._frames_sent <= self._frames_if_idle
+        self._frames_if_idle = self._frames_sent + self._pulse
 
     @property
     def partial_bytes(self) -> int:

@@ -185,7 +185,7 @@ class DialSocket(_Socket):
 
     def _pulse(self) -> None:
         self._pulse_timer = self._loop.call_later(PULSE_S, self._pulse)
-        self.link.pulse()
+        self.link.pulse(if_idle=True)
         # After some kinds of failed handshake, ZeroMQ never tries again.
         if self.down_since and ((target := self._look_up()) != self._target or self._hung_up):
             self._shut(0)

@@ -109,7 +109,7 @@ async def inquirer(cluster, monkeypatch):
     """On a link with no heartbeats and no pulses, which would hide a missed signal."""
     monkeypatch.setattr(sockets, "LIVENESS_S", 3600)
     monkeypatch.setattr(sockets, "PULSE_S", 3600)
-    silent = "from rollpool_protocol.link import Listener; Listener.pulse = lambda self: None; "
+    silent = "from rollpool_protocol.link import Listener; Listener.pulse = lambda *_, **__: None; "
     serve = "serve('tcp://127.0.0.1:0', liveness_s=3600, on_ready=lambda s: print(s.address))"
     program = f"{silent}from rollpool_broker.serve import serve; {serve}"
     inquirer = Inquirer(cluster.start([sys.executable, "-uc", program]).stdout.readline().strip())

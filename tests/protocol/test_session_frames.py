@@ -58,3 +58,13 @@ def test_a_pulse_shows_that_the_last_frame_was_lost():
     sender.pulse()
     with pytest.raises(Gap):
         carry(sender, Session(1))
+
+
+def test_a_busy_session_skips_a_pulse_and_an_idle_one_never_does():
+    sender, counts = Session(1), []
+    sender.send(CANCEL)
+    list(sender.frames())
+    for _ in range(3):
+        sender.pulse(if_idle=True)
+        counts.append(len(list(sender.frames())))
+    assert counts == [0, 1, 1]
