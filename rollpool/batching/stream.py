@@ -41,9 +41,9 @@ class BatchStream:
         """`state` becomes this stream's own."""
         self._connection, self._client, self._settings = connection, connection.core, settings
         self._policy, self._loop = connection.core.policy, asyncio.get_running_loop()
-        self._resume_version(state.version)
         for id in list(filter(_OUR_IDS.match, self._client.inherited)):
             self._client.discard(id)  # A dead trainer's, and sampled by weights that died with it.
+        self._resume_version(state.version)
         self._prefix = f"batches.{secrets.token_hex(4)}"
         self._work: dict[Group, _Work] = {}
         self._jobs: dict[bytes, OpenJob] = {}

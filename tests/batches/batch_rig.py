@@ -76,7 +76,11 @@ class Rig:
             reward=None if failed else float(self.random.random() < 0.5),
             calls=[SimpleNamespace(completion_tokens=tokens, trainable=True)],
             versions=(self.version - self.lag, self.version),
-            **{"unfit": None, "seat": "main", "seats": {}, "rewards": {}, "metrics": {}},
+            unfit=None,
+            seat="main",
+            seats={},
+            rewards={},
+            metrics={},
         )
         self.played.append(trace)
         heapq.heappush(self._running, (self.now + tokens, id, group, trace))
