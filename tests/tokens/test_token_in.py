@@ -1,4 +1,4 @@
-"""Sending ids in: real tokenizers and renderers, against scripted replies and llama.cpp's server."""
+"""Sending ids in, with real tokenizers and renderers: to a script, and to llama.cpp's server."""
 
 import os
 import re
@@ -99,7 +99,8 @@ def test_a_model_that_renderers_knows_keeps_its_reasoning_in_one_sequence(
 ):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(snapshot)
+    # Qwen3's special tokens, on a tokenizer that is small enough to fetch.
+    tokenizer = AutoTokenizer.from_pretrained(snapshot, unk_token="<repo_name>")
     tags = ("think", "tool_call", "tool_response")
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
     tokenizer.save_pretrained(tmp_path)
