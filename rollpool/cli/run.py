@@ -34,7 +34,12 @@ _COUNT = click.IntRange(1)
 @click.option(
     "-r", "--rollouts", type=_COUNT, default=1, metavar="N", help="Rollouts of each task."
 )
-@pairs_option("--set", "settings", "FIELD=VALUE", "A setting of the taskset.")
+@pairs_option(
+    "--set",
+    "settings",
+    "FIELD=VALUE",
+    "A setting of the taskset, or where.FIELD, shuffle, skip, take or system_prompt.",
+)
 @click.option("--max-turns", type=_COUNT, metavar="N", help="Most model calls in a rollout.")
 @click.option("--max-tokens", type=_COUNT, metavar="N", help="Most tokens in one reply.")
 @click.option("--tokens", is_flag=True, help="Record the server's token ids and logprobs.")
@@ -115,7 +120,8 @@ _COUNT = click.IntRange(1)
 def run(**flags: Any) -> None:
     """Run a taskset, and write its traces and a summary.
 
-    TASKSET is gsm8k, arithmetic, a data file, file.py:Class or module:Class.
+    TASKSET is a built-in or installed name (gsm8k, math, wordle, ...), a data file, hf:OWNER/NAME,
+    file.py:Class or module:Class.
     """
     from rollpool.cli.flags import Flags
     from rollpool.cli.runner import execute
