@@ -111,6 +111,13 @@ def refusal(status, message, headers=None, **fields):
     return web.json_response(body, status=status, headers=headers)
 
 
+class _Server(web.Server):
+    def connection_made(self, handler, transport):
+        """Idle time counts from the first reply, so a slow machine can still send a request."""
+        super().connection_made(handler, transport)
+        asyncio.get_running_loop().call_soon(handler.keep_alive, True)
+
+
 class ScriptedModel:
     """`script(request)`, plain or async, returns text, a completion, or an aiohttp response.
 
@@ -144,7 +151,7 @@ class ScriptedModel:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result(30)
 
     async def _start(self, keep_alive_s, ssl):
-        self._server = web.Server(
+        self._server = _Server(
             self._handle, handler_cancellation=True, keepalive_timeout=keep_alive_s
         )
         self._listener = await self.loop.create_server(
