@@ -89,8 +89,8 @@ def _train(args: argparse.Namespace, max_staleness: int, steps: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=positive, default=12, help="a third as many on-policy")
-    parser.add_argument("--groups", type=positive, default=32, help=f"of {_GROUP_SIZE} rollouts")
-    parser.add_argument("--slots", type=positive, default=32)
+    parser.add_argument("--groups", type=positive, default=16, help=f"of {_GROUP_SIZE} rollouts")
+    parser.add_argument("--slots", type=positive, default=16)
     parser.add_argument("--concurrency", type=positive, help="by default 1.5 times the slots")
     parser.add_argument("--token-ms", type=float, default=2, help="one token in one slot")
     parser.add_argument("--train-s", type=float, default=2.5, help="one training step")
