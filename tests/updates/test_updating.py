@@ -101,6 +101,31 @@ def test_only_the_model_that_gives_tokens_is_held_and_only_in_its_own_run(addres
     assert evaluation.result(60).reward == 1
 
 
+class Debate(Question):
+    async def play(self, episode: rp.Episode):
+        await episode.seat("judge").ask("Ready?")
+        await episode.seat("rival").ask("Your case?")
+        await episode.ask()
+
+
+class Debates(Quiz):
+    judge: rp.Agent
+    rival: rp.Agent
+
+
+def test_a_judge_plays_on_while_a_trainable_seat_is_held(pool, model):
+    engine = Engine(model)
+    seats = Debates(judge=model.agent(), rival=model.agent(model="rival", trainable=True))
+    with pool.updating(version=1, model="lora"):
+        future = pool.submit(seats, Debate(), model.agent(tokens=True))
+        wait_until(lambda: asked(model))
+        others_have_played(pool, model)
+        assert not asked(model, "rival")
+        engine.weights = 1
+    assert labels(future.result(60)) == [(1, 1), (1, 1)]
+    assert [len(asked(model, name)) for name in ("m", "rival", "lora")] == [1, 1, 1]
+
+
 def test_agent_says_which_model_is_trained(pool, model):
     Engine(model)
     student, teacher = model.agent(tokens=True), model.agent(model="teacher", tokens=True)

@@ -196,7 +196,8 @@ class Router(Generic[T]):
         if self._trained and policy.salt is not None:
             own = agent.sampling.get("cache_salt")
             self._overrides["cache_salt"] = f"{own}-{policy.salt}" if own else policy.salt
-        if (urls := policy.routes.get(self._route) or self._own_urls) != self._urls:
+        urls = policy.routes.get(self._route, self._own_urls) or self._urls or self._own_urls
+        if urls != self._urls:
             self._urls = urls
             self._targets = {self._fleet.server(url): self._make_target(url) for url in urls}
             self._groups = {id: s for id, s in self._groups.items() if s in self._targets}
