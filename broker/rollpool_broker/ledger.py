@@ -238,7 +238,7 @@ class Ledger:
                 run.client,
                 dict(run.bookmarks),
                 departed,
-                run.policy,
+                run.policy and run.policy.for_the_journal(),
             )
             self.effects.append(Write(run.serial, records.HEAD, record))
 
