@@ -201,8 +201,11 @@ def test_a_failed_judge_is_kept_out_of_a_groups_statistics(pool, model):
 
     model.script = by_model(m=lambda _: next(answers), j=verdict)
     taskset = Capitals(others={"judge": model.agent(model="j")})
-    traces = list(pool.run(taskset, model.agent(), rollouts=3))
-    assert {t.last_reply: t.reward for t in traces} == {"Paris": 1, "Lyon": 0, "unreadable": None}
+    (batch,) = pool.batches(taskset, model.agent(), groups=1, group_size=3, replacements=0)
+    wrong, right = sorted(batch.samples(), key=lambda sample: sample.reward)
+    assert (wrong.reward, right.reward) == (0, 1)
+    assert right.advantage == pytest.approx(-wrong.advantage)
+    assert right.advantage > 0
 
 
 def test_settings_hold_no_secret_of_any_seat(model):

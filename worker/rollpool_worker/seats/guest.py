@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from rollpool_episode.runtime import Runtime
 from rollpool_episode.seating import events_of
 from rollpool_episode.trace import Trace
@@ -25,9 +23,7 @@ class Guest(Play):
         self, host: Play, seat: str, recorder: Recorder, *, tools: bool, shell: bool, apart: bool
     ) -> None:
         """`tools` are the task's. `apart` gives it a runtime of its own."""
-        # The broker's choice of a server is among the main agent's.
-        assign = msgspec.structs.replace(host.assign, server="")
-        super().__init__(host.services, host.job.seats[seat], host.attempt, assign, recorder)
+        super().__init__(host.services, host.job.seats[seat], host.attempt, host.assign, recorder)
         self.host, self.seat, self.table, self.states = host, seat, host.table, host.states
         self.stage, self.apart, self._host = "rollout", apart, host
         self._terminal = Terminal()
