@@ -74,7 +74,7 @@ class BatchCore:
 
     def on_policy(self, version: int, held: bool, known: bool) -> None:
         """Nothing starts while the weights are changing, or are unknown."""
-        if known and self._weights_unknown:
+        if known and self._weights_unknown and not self._given_up:
             self._start_afresh()
         self._held, self._weights_unknown = held, not known
         for group in self._schedule.move_to(version):

@@ -156,8 +156,11 @@ def test_asking_again_after_giving_up_tries_again():
     rig = Rig(settings(Endless()), failing=1)
     with pytest.raises(rp.PoolError):
         rig.next()
-    rig.failing = 0
+    rig.failing, played = 0, len(rig.played)
+    rig.core.on_policy(0, False, False)
+    rig.train(1000)
 
+    assert len(rig.played) == played
     assert len(rig.next().groups) == 4
 
 
