@@ -183,6 +183,7 @@ def checker(tmp_path, monkeypatch):
     checker.close()
 
 
+@pytest.mark.heavy
 def test_ordinary_answers_do_not_wait_for_those_that_spin(checker):
     checker._slow = threading.Semaphore(0)  # As if every slow process were taken.
     with ThreadPoolExecutor(16) as threads:

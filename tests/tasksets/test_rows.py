@@ -60,7 +60,10 @@ BAD_FILES = {
     "fake.parquet": (GOOD, "cannot be read as Parquet"),
     "cut.jsonl.gz": (gzip.compress(GOOD, mtime=0)[:-9], "ended before"),
     "one-line.json": (b'[{"prompt": "a", "answer": 1}, {"prompt": "a"}]', "line 1, row 2: "),
-    "late.csv": (b"prompt,answer\n" + b"a,1\n" * 20_000 + b"\xe9,1\n", "line 20002: .*UTF-8"),
+    "late.csv": (
+        b"prompt,answer\n" + (b"a" * 999 + b",1\n") * 100 + b"\xe9,1\n",
+        "line 102: .*UTF-8",
+    ),
     "sheet.xlsx": (b"PK", "must end in one of"),
 }
 
