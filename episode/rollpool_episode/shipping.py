@@ -10,9 +10,9 @@ from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.folders import Skill, read_skills
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
-from rollpool_episode.settings import Tokens
 from rollpool_episode.seating import seats_of
 from rollpool_episode.secrecy import spells_out_secrets
+from rollpool_episode.settings import Tokens
 from rollpool_episode.task import Task, Taskset, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError

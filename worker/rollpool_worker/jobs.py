@@ -155,7 +155,8 @@ class Jobs:
                 job.model = self._client(job, agent)
                 await self._seat_others(job, parcel, invoke)
                 with Scope(services.clock, seconds := max(setup_s, DEFAULT_TIMEOUTS["setup"])):
-                    await job.model.drafter.start()
+                    for seat in job, *job.seats.values():
+                        await seat.model.drafter.start()
             except Expired:
                 failure = f"it did not start in {seconds:g} s (timeout 'setup')"
             except UsageError as error:
