@@ -22,19 +22,20 @@ pool=$(realpath -m -- "$1")
 shift
 wait_s=${WAIT_S:-600}
 
-# Whether the address is there, or comes within the wait. Listing the folder refreshes NFS's view.
-broker_comes() {
-    local until=$((SECONDS + wait_s))
-    until ls "$pool" &>/dev/null && [ -e "$pool/address" ]; do
-        if ((SECONDS >= until)); then
-            echo "there has been no broker at $pool/address for $wait_s s" >&2
-            return 1
-        fi
-        sleep 1
-    done
+# Listing the folder refreshes NFS's view of it.
+broker_is_there() { ls "$pool" &>/dev/null && [ -e "$pool/address" ] && seen_at=$SECONDS; }
+
+waited_enough() {
+    ((SECONDS - seen_at >= wait_s)) || return
+    echo "there has been no broker at $pool/address for $wait_s s" >&2
 }
 
-broker_comes
+seen_at=$SECONDS
+until broker_is_there; do
+    if waited_enough; then exit 1; fi
+    sleep 1
+done
+
 cpus=${SLURM_CPUS_PER_TASK:-1}
 srun --cpus-per-task="$cpus" --kill-on-bad-exit=0 --wait=0 env ROLLPOOL_KEY="$pool/worker.key" \
     rollpool worker --broker "file://$pool/address" --workers "1:$cpus" "$@" &
@@ -42,7 +43,7 @@ workers=$!
 trap 'wait; exit 143' TERM # Slurm signals the workers too. This waits for them to drain.
 
 while kill -0 "$workers" 2>/dev/null; do
-    if ! broker_comes; then
+    if ! broker_is_there && waited_enough; then
         kill -USR1 "$workers" 2>/dev/null || true # On TERM, srun would kill them.
         break
     fi
