@@ -5,7 +5,6 @@ import contextlib
 import math
 import threading
 from collections.abc import AsyncIterator, Iterator
-from numbers import Integral
 
 from pydantic import ValidationError
 
@@ -25,7 +24,7 @@ class Update:
         self, version: int, wait: float, model: str | None, cache_salt: bool, agent: Agent | None
     ) -> None:
         if isinstance(version, bool) or not (
-            isinstance(version, Integral) and 0 <= version < 1 << 31
+            hasattr(version, "__index__") and 0 <= version < 1 << 31
         ):
             raise UsageError(f"version must be a whole number from 0, not {version!r}")
         if model is not None and not (isinstance(model, str) and model and model.isprintable()):
