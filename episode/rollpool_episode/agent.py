@@ -28,8 +28,16 @@ _NOT_SAMPLING = {
     "stream": "replies are recorded whole",
     "n": "ask for more rollouts instead",
 }
-OPERATIONAL = ("base_url", "api_key_env", "headers", "session_header", "retries", "limits")
-"""Fields that may change while a run is continued."""
+OPERATIONAL = (
+    "base_url",
+    "api_key_env",
+    "headers",
+    "session_header",
+    "retries",
+    "limits",
+    "adaptive_concurrency",
+)
+"""Fields that may differ between a run and its continuation: they change no trace."""
 
 T = TypeVar("T")
 Retryable = Literal["model", "harness", "tool", "runtime", "task", "scoring", "timeout"]

@@ -34,7 +34,7 @@ def new_peer_id() -> str:
 class _Reader:
     """Drains a socket whose descriptor signals only changes, never a standing backlog."""
 
-    def __init__(self, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
+    def __init__(self, socket: zmq.Socket[bytes], read_one: Callable[[], object]) -> None:
         self._socket, self._read_one = socket, read_one
         self._loop = asyncio.get_running_loop()
         self._fd = int(socket.getsockopt(zmq.FD))
@@ -260,7 +260,7 @@ class ListenSocket(_Socket):
         claims_full_key = self._gate is not None and peer.startswith(curve.FULL_MARK)
         if claims_full_key:
             whole = socket.recv(_DONTWAIT, copy=False)
-            frame, honest = whole.bytes, whole.get("User-Id") == "full"  # type: ignore[arg-type]
+            frame, honest = whole.bytes, whole.get("User-Id") == "full"
         else:
             frame, honest = socket.recv(_DONTWAIT), True
         while socket.get(_RCVMORE):  # No peer of ours sends several parts.

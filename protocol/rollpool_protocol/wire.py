@@ -76,7 +76,7 @@ class Weights(enum.IntEnum):
     UNKNOWN = 3  # An update failed, or lost its trainer.
 
 
-class Policy(_Message, tag=80, frozen=True):
+class Policy(msgspec.Struct, tag=80, frozen=True, array_like=True, gc=False):
     """All that a run's client has said of its models. The broker passes it on to every worker."""
 
     run: str

@@ -11,21 +11,10 @@ import msgspec
 from rollpool.client.core import ClientCore
 from rollpool.client.plan import Plan
 from rollpool_episode import jsontext
-from rollpool_episode.agent import Agent, public_fields
+from rollpool_episode.agent import OPERATIONAL, Agent, public_fields
 from rollpool_episode.task import public_settings, taskset_name
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
-
-# These may differ between a run and its continuation without changing what a trace means.
-OPERATIONAL = (
-    "base_url",
-    "api_key_env",
-    "headers",
-    "session_header",
-    "retries",
-    "limits",
-    "adaptive_concurrency",
-)
 
 
 class _Header(msgspec.Struct):

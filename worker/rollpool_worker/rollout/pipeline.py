@@ -76,7 +76,7 @@ async def call_model(
         tuple(dict.fromkeys(notes + reply.notes)) if notes else reply.notes,
         helper,
         play.trainable and (not helper or job.agent.train_helpers),
-        reply.exact and recorder.sampled(prompt, reply.exact),
+        None if reply.exact is None else recorder.sampled(prompt, reply.exact),
     )
     index = recorder.call(call)
     _spend(play, claim, call)
