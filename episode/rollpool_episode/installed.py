@@ -40,7 +40,7 @@ def survey(
         by_top.setdefault(name.partition(".")[0], set()).add(name)
     found = {"rollpool": Package("rollpool", "", _version_at_start("rollpool"))}
     for top, modules in sorted(by_top.items()):
-        is_ours = top in ("", "__main__", "rollpool") or top.startswith("rollpool_")
+        is_ours = top in ("", "__main__", "__mp_main__", "rollpool") or top.startswith("rollpool_")
         if not (is_ours or top in local or top in sys.stdlib_module_names):
             is_own = not modules.isdisjoint(own)
             found |= {p.name: p for p in _describe(top, frozenset(modules), is_own)} | found

@@ -3,6 +3,7 @@
 import dis
 import io
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -48,6 +49,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
         self.class_ids: list[str] = []  # Of the classes sent by value.
         self._bindings = bindings
+        if (script := sys.modules.get("__mp_main__")) and script.__name__ == "__mp_main__":
+            cloudpickle.register_pickle_by_value(script)  # As a spawned process names it.
         super().__init__(self.file)
 
     def add(self, value: object, what: str) -> bytes:
@@ -105,7 +108,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _by_value(cls: type) -> bool:
-    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+    return cls.__module__ in ("__main__", "__mp_main__") or "<locals>" in cls.__qualname__
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:

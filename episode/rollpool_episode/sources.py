@@ -59,7 +59,7 @@ def local_roots() -> list[str]:
 def collect(names: Iterable[str], roots: Sequence[str]) -> dict[str, Source]:
     """Those of the modules that are local, and the local modules they import, wherever they do."""
     found: dict[str, Source] = {}
-    seen = {"__main__", "rollpool"}
+    seen = {"__main__", "__mp_main__", "rollpool"}
     todo = sorted(names)
     while todo:
         name = todo.pop()

@@ -102,6 +102,17 @@ def test_a_script_with_no_main_guard_runs_once(python):
     assert python("print('top')" + WHOLE + PLAY, own_pool=True) == ["top", "[1.0]"]
 
 
+def test_a_script_that_plays_in_a_spawned_process(python):
+    spawn = f"""
+def play():
+    {PLAY}
+if __name__ == "__main__":
+    import multiprocessing
+    multiprocessing.get_context("spawn").Process(target=play).start()
+"""
+    assert python(WHOLE + spawn) == ["[1.0]"]
+
+
 @pytest.mark.parametrize("how", ["-c", "prompt"])
 def test_a_taskset_with_no_file(python, how):
     assert python(WHOLE + PLAY, how) == ["[1.0]"]
