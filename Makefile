@@ -16,7 +16,7 @@ test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 3 --dist loadfile
 
 test-heavy: $(VENV)/has-dev $(VENV)/has-local
-	$(BIN)/pytest -q -m heavy -rs
+	$(BIN)/pytest -q -n 3 --dist loadfile -m 'heavy or slow' -rfEs
 
 # mypy reads PyTorch's types.
 lint: $(VENV)/has-dev $(VENV)/has-local

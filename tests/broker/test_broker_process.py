@@ -17,6 +17,8 @@ from support.model import ScriptedModel, calls
 from support.processes import Cluster, rollpool, wait_until
 from support.quiz import Question, Quiz
 
+pytestmark = pytest.mark.slow
+
 
 class Steps(rp.Toolset):
     @rp.tool

@@ -2,10 +2,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from rollpool.bench.errands import Errand, Errands, flaw
 from rollpool.bench.faults import KINDS, schedule
 from rollpool.bench.tally import BROKEN_PROMISES, Tally
 from support.processes import is_running, rollpool
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_small_run_survives_every_kind_of_fault(tmp_path):

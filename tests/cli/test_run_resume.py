@@ -15,6 +15,8 @@ from support.model import calls, refusal
 from support.processes import is_running, wait_until
 from support.quiz import Question, play
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
 
 

@@ -7,6 +7,8 @@ from support.agents import PROGRAMS, Doubling, python
 from support.model import calls
 from support.quiz import Question, play, tool_results
 
+pytestmark = pytest.mark.slow
+
 AGENT = [sys.executable, PROGRAMS / "acp_agent.py"]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 

@@ -10,6 +10,8 @@ import pytest
 from support.model import refusal
 from support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT = "chat/completions"
 GO = {"messages": [{"role": "user", "content": "Go."}]}
 

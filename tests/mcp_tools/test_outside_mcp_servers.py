@@ -17,6 +17,8 @@ import rollpool as rp
 from support.processes import is_running, wait_until
 from support.quiz import Question, play, tool_results
 
+pytestmark = pytest.mark.slow
+
 KEY = {"Authorization": "Bearer open-sesame"}
 EVERYTHING = Path(__file__).parents[2] / ".tools/mcp/node_modules/.bin/mcp-server-everything"
 

@@ -16,6 +16,8 @@ import rollpool as rp
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, play, tool_results
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("placement", ["worker", "process", "runtime"])
 def test_a_toolset_behaves_the_same_wherever_it_runs(pool, model, tmp_path, placement):

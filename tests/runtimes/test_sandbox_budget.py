@@ -15,6 +15,8 @@ from support.processes import wait_until
 from support.quiz import Question
 from support.sandboxes import Sleeper, Workshop, in_turn, results, sh
 
+pytestmark = pytest.mark.slow
+
 WHOLE_NODE = rp.Sandbox(cpus=1)
 
 

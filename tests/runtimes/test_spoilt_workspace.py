@@ -6,6 +6,8 @@ import rollpool as rp
 from support.quiz import Question, play
 from support.sandboxes import Workshop, in_turn, sh, work
 
+pytestmark = pytest.mark.slow
+
 
 class Graded(Question):
     async def finalize(self, runtime: rp.Runtime):

@@ -7,7 +7,10 @@ import pytest
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter needs Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the meter needs Linux"),
+]
 
 
 @pytest.mark.parametrize("system", ["floor", "rollpool"])

@@ -25,6 +25,8 @@ from support.model import calls
 from support.processes import wait_until
 from support.quiz import Question, Quiz, play, tool_results
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"scoring": 0.5}
 
 

@@ -14,6 +14,8 @@ from rollpool_worker.node.scaling import Scaler
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, play
 
+pytestmark = pytest.mark.slow
+
 
 def pids(pool):
     return [worker["pid"] for worker in pool.status()["workers"]]

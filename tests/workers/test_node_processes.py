@@ -14,7 +14,10 @@ from rollpool_worker.board import Board, announce_closing
 from support.processes import is_running, wait_until
 from support.quiz import play
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="daemons are traced on Linux only")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="daemons are traced on Linux only"),
+]
 
 DAEMON = "setsid sleep 100 >/dev/null 2>&1 & echo $!"
 

@@ -13,6 +13,8 @@ from support.model import calls
 from support.processes import wait_until
 from support.quiz import Question, play, tool_results
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pool():

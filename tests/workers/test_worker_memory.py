@@ -5,11 +5,14 @@ import sys
 import tracemalloc
 
 import psutil
+import pytest
 from misdeeds import Anything, Crowd, sign, signers
 
 import rollpool as rp
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, play
+
+pytestmark = pytest.mark.slow
 
 LIMIT = 300 << 20
 hoard = []
