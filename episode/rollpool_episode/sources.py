@@ -175,6 +175,11 @@ def received(names: Iterable[str]) -> dict[str, Source]:
     return found
 
 
+def remember(sources: dict[str, Source]) -> None:
+    """For `received`, in a process that plays its own rollouts and has these imported already."""
+    _shipped.sources.update(sources)
+
+
 def install(sources: dict[str, Source], roots: Sequence[str]) -> None:
     """Make these the modules that their names import. Code already loaded keeps its own."""
     if _shipped not in sys.meta_path:

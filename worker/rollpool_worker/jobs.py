@@ -3,9 +3,7 @@
 import asyncio
 import copy
 import threading
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
 
 import msgspec
 
@@ -29,7 +27,6 @@ from rollpool_worker.services import Services
 from rollpool_worker.signatures import TaskPlan, forget_tools
 from rollpool_worker.toolbox import Invoke, Toolbox
 
-T = TypeVar("T")
 _importing = threading.Lock()  # Loading changes what module names mean.
 
 
@@ -141,9 +138,9 @@ class Jobs:
             try:
                 with Scope(services.clock, seconds) as job.scope:
                     invoke = partial(services.user.call, -job.id, job.scope)
-                    job.agent = agent = await invoke(_exclusively, shipping.unpack_agent, parcel)
+                    job.agent = agent = await invoke(self._unpack_agent, parcel, None)
                     if shared.toolbox is None or parcel.code not in shared.plans:
-                        taskset, shared.plans[parcel.code] = await invoke(_load, parcel)
+                        taskset, shared.plans[parcel.code] = await invoke(self._load, parcel)
                         if shared.toolbox is None:
                             job.scope.restart(seconds := setup_s)
                             await toolbox.start(await invoke(taskset.toolsets), invoke)
@@ -185,8 +182,8 @@ class Jobs:
                     f"are: {', '.join([MAIN, *parcel.seats])}."
                 )
         for number, (name, shown) in enumerate(parcel.labels.seats, 1):
-            seat, unpack = copy.copy(job), partial(shipping.unpack_agent, seat=name)
-            seat.agent = await invoke(partial(_exclusively, unpack, parcel))
+            seat = copy.copy(job)
+            seat.agent = await invoke(self._unpack_agent, parcel, name)
             seat.seat_number, seat.skills = number, parcel.seats[name].skills
             seat.labels = Labels(job.labels.taskset, shown)
             seat.limits = Limits(**seat.agent.limits)
@@ -203,14 +200,16 @@ class Jobs:
             seconds = DEFAULT_TIMEOUTS["finalize"]
             await self._services.stop_toolbox(-job.id, job.id, seconds, toolbox)
 
+    def _unpack_agent(self, parcel: shipping.Parcel, seat: str | None) -> Agent:
+        with _importing:
+            return shipping.unpack_agent(parcel, seat)
 
-def _exclusively(load: Callable[[Any], T], parcel: shipping.Parcel) -> T:
-    with _importing:
-        return load(parcel)
+    def _unpack_code(self, parcel: shipping.Parcel) -> tuple[Taskset[Task], type[Task]]:
+        with _importing:
+            return shipping.unpack_code(parcel)
 
-
-def _load(parcel: shipping.Parcel) -> tuple[Taskset[Task], TaskPlan]:
-    taskset, task_class = _exclusively(shipping.unpack_code, parcel)
-    forget_tools()
-    task_class.model_rebuild(raise_errors=False)
-    return taskset, TaskPlan(task_class)
+    def _load(self, parcel: shipping.Parcel) -> tuple[Taskset[Task], TaskPlan]:
+        taskset, task_class = self._unpack_code(parcel)
+        forget_tools()
+        task_class.model_rebuild(raise_errors=False)
+        return taskset, TaskPlan(task_class)

@@ -85,6 +85,14 @@ class Services:
     def call_hook(self, owner: int, hook: Callable[[], object], scope: Scope) -> Awaitable[object]:
         return self.user.call(owner, scope, hook)
 
+    async def close(self) -> None:
+        """For a process that outlives its rollouts. A worker just exits."""
+        self.subprocesses.close()
+        self.fleet.close()
+        if self._interception is not None:
+            await (await self._interception).close()
+        self.listener.close()
+
     async def _start_interception(self) -> InterceptionServer:
         def load() -> type[InterceptionServer]:
             from rollpool_worker.interception import InterceptionServer

@@ -73,6 +73,11 @@ class TaskPlan:
         self.play = _method("play", play, usual=Episode) if inspect.isfunction(play) else None
         self.has_toolsets = cls.toolsets is not Task.toolsets
 
+    def solution(self) -> Method | None:
+        """Not worked out beforehand: a run never calls it, so it must not object to it."""
+        function = getattr(self.cls, "solution", None)
+        return _method("solution", function) if inspect.isfunction(function) else None
+
 
 _tools: weakref.WeakKeyDictionary[type, list[Tool]] = weakref.WeakKeyDictionary()
 

@@ -55,7 +55,7 @@ class Subprocesses:
 
     def watch(self) -> None:
         """Stand between users' code and both ways to start a process."""
-        start = subprocess.Popen.__init__
+        start = self._unwatched = subprocess.Popen.__init__
 
         @functools.wraps(start)
         def init(process: Any, /, *args: Any, **options: Any) -> None:
@@ -68,6 +68,14 @@ class Subprocesses:
         loop = asyncio.get_running_loop()
         for name in "subprocess_exec", "subprocess_shell":  # uvloop's make no `Popen`.
             setattr(loop, name, functools.partial(self._start_on_loop, getattr(loop, name)))
+
+    def close(self) -> None:
+        """For a process that outlives its rollouts: end what they left, and stop watching."""
+        subprocess.Popen.__init__ = self._unwatched  # type: ignore[method-assign]
+        for _ in range(2):  # A sweep starts no killer while the last is at work.
+            self.sweep()
+            if self._killer is not None and self._killer.is_alive():
+                self._killer.join()
 
     def admit(self, lease: int) -> None:
         self._live.add(lease)

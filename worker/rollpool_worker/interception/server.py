@@ -44,12 +44,17 @@ class InterceptionServer:
     async def start(self, listener: socket.socket) -> None:
         self.port: int = listener.getsockname()[1]
         self.base_url = f"http://127.0.0.1:{self.port}/v1"
-        server = web.Server(
+        server = self._web = web.Server(
             self._handle, handler_cancellation=True, access_log=None, keepalive_timeout=_IDLE_S
         )
         self._server = await asyncio.get_running_loop().create_server(
             server, sock=listener, backlog=4096
         )
+
+    async def close(self) -> None:
+        self._server.close()
+        self._web.pre_shutdown()
+        await self._web.shutdown(1)
 
     @asynccontextmanager
     async def admit(self, play: Play) -> AsyncIterator[str]:

@@ -118,6 +118,10 @@ class Fleet:
             server = self._servers[url] = Server(url, self.origin(*urlsplit(url)[:2]))
         return server
 
+    def close(self) -> None:
+        for origin in self._origins.values():
+            origin.close()
+
     def tend(self) -> list[ServerStatus]:
         """Close idle connections, start the probes that are due, and say how things stand."""
         for origin in self._origins.values():

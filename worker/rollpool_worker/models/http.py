@@ -175,6 +175,10 @@ class Origin:
                     connection.close()
             connection = None  # The server closed it just as it was taken.
 
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
     def close_idle(self) -> None:
         limit = self._loop.time() - IDLE_S
         stale = next((n for n, c in enumerate(self._idle) if c.idle_since > limit), len(self._idle))

@@ -24,10 +24,13 @@ async def score_group(play: Play) -> Outcome:
         play.services.user.inline(play.attempt.lease, play.scope, decode_task, cls, row.task)
     )
     play.scope.restart(play.timeout("scoring"))
-    traces = [_trace(play, row.task, member) for member in row.members]
-    scores: dict[int, dict[str, float]] = {member.rollout_index: {} for member in row.members}
+    return await compare(play, [_trace(play, row.task, member) for member in row.members])
+
+
+async def compare(play: Play, traces: list[Trace]) -> Outcome:
+    scores: dict[int, dict[str, float]] = {trace.rollout_index: {} for trace in traces}
     totals = dict.fromkeys(scores, 0.0)
-    for name, method, mark in marked(cls, "group_reward"):
+    for name, method, mark in marked(play.job.plan.cls, "group_reward"):
         for index, value in zip(scores, await _measure(play, name, method, traces), strict=True):
             scores[index][name] = value
             totals[index] += value * mark.weight
