@@ -2,17 +2,19 @@
 
 from collections import Counter
 
+from rollpool_broker import queries
 from rollpool_broker.demand import workers_for_resources, workers_wanted
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.placement import server_statuses
 from rollpool_broker.state import Node, Run, Stage
 from rollpool_protocol.status import NodeStatus, PoolStatus, RunStatus, WorkerStatus
-from rollpool_protocol.wire import Policy, Vitals, Weights
+from rollpool_protocol.wire import Policy, StatusRequest, Vitals, Weights
 
 _UNMEASURED = Vitals("", 0.0, 0, 0.0)
+_BRIEFLY = StatusRequest()
 
 
-def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
+def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> PoolStatus:
     runs = [_run_status(run) for run in ledger.runs.values()]
     workers = []
     for worker in ledger.workers.values():
@@ -47,6 +49,14 @@ def pool_status(ledger: Ledger, pid: int) -> PoolStatus:
         demand=max(workers_wanted(workers, queued - unplaceable), workers_for_resources(ledger)),
         hosts=[_node_status(node) for node in ledger.nodes.values()],
         unplaceable=unplaceable,
+    )
+
+
+def take_sample(ledger: Ledger) -> None:
+    ledger.history.sample(
+        sum(len(job.queue) for job in ledger.backlog.values()),
+        sum(len(worker.leases) for worker in ledger.workers.values()),
+        sum(worker.connected for worker in ledger.workers.values()),
     )
 
 

@@ -19,6 +19,10 @@ class _Stderr:
     warning = error = info
 
 
+def _omit_unknown(_logger: object, _level: str, entry: Any) -> Any:
+    return {key: value for key, value in entry.items() if value is not None}
+
+
 def _defuse(_logger: object, _level: str, entry: Any) -> Any:
     return {key: printable(v) if isinstance(v, str) else v for key, v in entry.items()}
 
@@ -28,7 +32,7 @@ def _logger() -> Any:
     # Imported on the first line logged: it takes longer to load than a worker takes to start.
     import structlog
 
-    steps: list[Any] = [structlog.processors.add_log_level]
+    steps: list[Any] = [_omit_unknown, structlog.processors.add_log_level]
     if sys.stderr.isatty():
         stamp = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
         steps += [stamp, _defuse, structlog.dev.ConsoleRenderer()]

@@ -2,6 +2,9 @@
 
 import msgspec
 
+from rollpool_protocol.bottleneck import Bottleneck
+from rollpool_protocol.history import Running, Story, Totals
+
 
 class WorkerStatus(msgspec.Struct, frozen=True):
     id: str
@@ -22,6 +25,7 @@ class NodeStatus(msgspec.Struct, frozen=True):
     labels: dict[str, str]
     resources: dict[str, int]
     draining: bool
+    restarts: int = 0  # Workers that it has lost.
 
 
 class RunStatus(msgspec.Struct, frozen=True):
@@ -57,6 +61,12 @@ class PoolStatus(msgspec.Struct, frozen=True):
     servers: list[ServerStatus] = []
     hosts: list[NodeStatus] = []
     unplaceable: int = 0  # Queued, and requiring what no node has.
+    now_at: float = 0.0  # The broker's clock.
+    totals: Totals = msgspec.field(default_factory=Totals)
+    # These are filled in only when asked for.
+    oldest: list[Running] = []
+    bottleneck: Bottleneck | None = None
+    stories: list[Story] = []
 
 
 def server_name(url: str) -> str:

@@ -1,0 +1,95 @@
+"""Questions about the broker's history. No answer shares anything that will change."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+
+from msgspec.structs import astuple, replace
+
+from rollpool_broker.history import story_so_far
+from rollpool_broker.ledger import Ledger
+from rollpool_broker.spool import Spilled
+from rollpool_broker.state import Lease, Stage
+from rollpool_protocol.bottleneck import Bottleneck, diagnose
+from rollpool_protocol.history import Running, Span, Story
+
+_JUDGED_ROLLOUTS = 2000
+_JUDGED_S, _JUDGED_LIFETIMES = 60.0, 5
+_MOST_NAMESAKES = 20
+
+
+def stories_since(ledger: Ledger, ended: int, most: int = 1000) -> list[Story]:
+    """The last `most` of those that have ended since `history.ended` had this value."""
+    count = max(0, min(most, ledger.history.ended - ended))
+    newest = itertools.islice(reversed(ledger.history.stories), count)
+    return [_copied(story) for story in newest][::-1]
+
+
+def stories_of(ledger: Ledger, id: str) -> list[Story]:
+    """Oldest first. Runs may share an id, and one run may use it again."""
+    found = [story for story in ledger.history.stories if story.id == id]
+    for run in ledger.runs.values():
+        if (rollout := run.rollouts.get(id)) is None or any(s is rollout.story for s in found):
+            continue
+        story = rollout.story or story_so_far(rollout)
+        if rollout.lease is not None:
+            story.stage = _stage(rollout.lease)
+        elif rollout.stage is not Stage.DONE:
+            story.stage = rollout.stage.name.lower()
+        found.append(story)
+    return [_copied(story) for story in found[-_MOST_NAMESAKES:]]
+
+
+def oldest(ledger: Ledger, most: int = 20) -> list[Running]:
+    """Leases are numbered as they are given, and each worker's are kept in that order."""
+    by_worker = (worker.leases.values() for worker in ledger.workers.values())
+    leases = itertools.islice(heapq.merge(*by_worker, key=lambda lease: lease.id), most)
+    return [
+        Running(
+            lease.job.run.name,
+            lease.rollout.task.id,
+            lease.worker.name,
+            lease.rollout.since,
+            lease.rollout.attempts,
+            _stage(lease),
+        )
+        for lease in leases
+    ]
+
+
+def log_of(ledger: Ledger, run: str, id: str, skip: int = 0) -> list[bytes] | None:
+    """A rollout's chunks after the first `skip`, unopened, for as long as the broker holds it."""
+    if run not in ledger.runs or (rollout := ledger.runs[run].rollouts.get(id)) is None:
+        return None
+    return [part if isinstance(part, bytes) else Spilled.read(part) for part in rollout.log[skip:]]
+
+
+def bottleneck(ledger: Ledger) -> Bottleneck | None:
+    """Judged by the rollouts that ended lately."""
+    recent = list(_recent(ledger))
+    if not recent:
+        return None
+    now = ledger.history.now
+    unread_s = sum(
+        (story.steps[-1].at if story.steps[-1].what == "released" else now) - span.ended_at
+        for story, span in recent
+    )
+    return diagnose([span for _, span in recent], unread_s=unread_s / len(recent))
+
+
+def _recent(ledger: Ledger) -> Iterator[tuple[Story, Span]]:
+    history, reach_s = ledger.history, _JUDGED_S
+    for story in itertools.islice(reversed(history.stories), _JUDGED_ROLLOUTS):
+        if (span := story.span) is not None:
+            reach_s = max(reach_s, _JUDGED_LIFETIMES * (span.ended_at - span.started_at))
+            if span.ended_at < history.now - reach_s:
+                return
+            yield story, span
+
+
+def _stage(lease: Lease) -> str:
+    return lease.worker.stages.get(lease.id, "running")
+
+
+def _copied(story: Story) -> Story:
+    return replace(story, steps=story.steps[:], span=story.span and Span(*astuple(story.span)))
