@@ -172,6 +172,7 @@ def _cancel(ledger: Ledger, rollout: Rollout) -> None:
 
 def _park(ledger: Ledger, rollout: Rollout) -> None:
     rollout.parked, rollout.wanted = True, False
+    ledger.history.note(rollout, "parked")
     ledger.save_task(rollout)
     if rollout.stage is Stage.QUEUED:
         ledger.unqueue(rollout)

@@ -7,7 +7,7 @@ from rollpool_broker.dispatch import dispatch
 from rollpool_broker.effects import Disconnected, Effect, Received, Refuse, Stimulus
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.records import Record
-from rollpool_broker.report import pool_status
+from rollpool_broker.report import pool_status, take_sample
 from rollpool_broker.restore import restore
 from rollpool_broker.state import Node
 from rollpool_broker.suitability import report_unplaceable
@@ -28,12 +28,12 @@ class BrokerCore:
         self._next_report = 0.0
 
     def restore(self, rows: Iterable[tuple[int, Record]], now: float) -> None:
-        self.ledger.now = now
+        self.ledger.now, self.ledger.history.now = now, now + self.ledger.history.epoch
         restore(self.ledger, rows)
 
     def handle(self, stimulus: Stimulus, now: float) -> list[Effect]:
         ledger = self.ledger
-        ledger.now = now
+        ledger.now, ledger.history.now = now, now + ledger.history.epoch
         if isinstance(stimulus, Received):
             try:
                 self._receive(stimulus.peer, stimulus.messages)
@@ -60,7 +60,7 @@ class BrokerCore:
             return
         for message in messages:
             if isinstance(message, wire.StatusRequest):
-                ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid)))
+                ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid, message)))
             elif run := ledger.clients.get(peer):
                 clients.on_message(ledger, run, message)
             elif peer in ledger.nodes:
@@ -119,6 +119,7 @@ class BrokerCore:
             policies.on_tick(ledger)
             self._report_unattended()
             report_unplaceable(ledger)
+            take_sample(ledger)
 
     def _report_unattended(self) -> None:
         ledger = self.ledger

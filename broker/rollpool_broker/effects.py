@@ -48,6 +48,7 @@ class Erase(msgspec.Struct, gc=False):
 
 class Warn(msgspec.Struct, gc=False):
     text: str
+    worker: str = ""
 
 
 Effect = Send | Refuse | Write | Erase | Warn

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from rollpool_broker import records
 from rollpool_broker.effects import Effect, Erase, Send, Write
+from rollpool_broker.history import History
 from rollpool_broker.meter import Meter
 from rollpool_broker.placement import Placement
 from rollpool_broker.roster import Roster
 from rollpool_broker.state import Cohort, Job, Lease, Node, Queue, Rollout, Run, Stage, Worker
 from rollpool_protocol import wire
 from rollpool_protocol.events import Event, Interrupted, Outcome, Overrun, encode_chunk
+from rollpool_protocol.history import Digest
 
 _MOVES = {
     Stage.PARKED: (Stage.QUEUED, Stage.DONE, Stage.GONE),
@@ -34,6 +36,7 @@ class Ledger:
         self.workers: dict[str, Worker] = {}
         self.nodes: dict[str, Node] = {}
         self.meters: dict[int, Meter] = {}
+        self.history = History()
         self.roster = Roster()
         self.placement = Placement()
         self.backlog: dict[int, Job] = {}  # Jobs that may have rollouts queued.
@@ -71,6 +74,7 @@ class Ledger:
 
     def enqueue(self, rollout: Rollout, cohort: Cohort | None = None) -> None:
         self._move(rollout, Stage.QUEUED)
+        self.history.queued(rollout)
         job = rollout.job
         queue: Queue = job.queue if cohort is None else cohort.queue
         queue[rollout.serial] = rollout
@@ -84,6 +88,7 @@ class Ledger:
         lease = self.new_id()
         self.bind(rollout, lease, worker)
         rollout.attempts += 1
+        self.history.leased(rollout, worker.name)
         self.save_standing(rollout)
         message = wire.Assign(lease, rollout.attempts, rollout.task, rollout.log[:], rollout.events)
         message.server = self.placement.place(worker.leases[lease])
@@ -118,7 +123,7 @@ class Ledger:
         if lease.outcome is None or rollout.stage is not Stage.LEASED:
             return False
         self.append(rollout, lease.outcome, rollout.events + 1)
-        self.finish(rollout)
+        self.finish(rollout, lease.digest)
         return True
 
     def resume(
@@ -135,6 +140,7 @@ class Ledger:
             self.conclude(rollout, Outcome("cancelled", "cancelled"))
             return
         if reason is not None:
+            self.history.interrupted(rollout, "lost", reason)
             self.note(rollout, Interrupted(reason, overrun=overrun))
         self._move(rollout, Stage.PARKED)
         if not rollout.parked:
@@ -163,21 +169,25 @@ class Ledger:
 
     def conclude(self, rollout: Rollout, outcome: Outcome) -> None:
         self.note(rollout, outcome)
-        self.finish(rollout)
+        self.finish(rollout, Digest(outcome.status, outcome.error and outcome.error.kind))
 
-    def finish(self, rollout: Rollout) -> None:
+    def finish(self, rollout: Rollout, digest: Digest | None) -> None:
         self._move(rollout, Stage.DONE)
+        self.history.finished(rollout, digest)
         self.finished += 1
         self.save_standing(rollout)
         self.deliver(rollout)
 
     def deliver(self, rollout: Rollout) -> None:
         if rollout.wanted:
-            trace = wire.WireTrace(rollout.task.ticket, rollout.attempts, rollout.log)
+            trace = wire.WireTrace(rollout.task.ticket, rollout.attempts, rollout.log, rollout.span)
+            if rollout.job.run.attached:
+                self.history.note(rollout, "delivered")
             self.tell_client(rollout.job.run, trace)
 
     def release(self, rollout: Rollout) -> None:
         self._move(rollout, Stage.GONE)
+        self.history.released(rollout)
         del rollout.job.run.rollouts[rollout.task.id]
         self.erase(rollout.serial)
         if rollout.lease is not None:

@@ -33,6 +33,8 @@ def restore(ledger: Ledger, rows: Iterable[tuple[int, records.Record]]) -> None:
                 job.users += 1
                 rollout = Rollout(serial, record.task, job, record.owner, record.parked)
                 rollouts[serial] = job.run.rollouts[record.task.id] = rollout
+                ledger.history.note(rollout, "restored")
+                rollout.since = ledger.history.now
             case records.StandingRecord():
                 _restore_standing(ledger, rollouts[serial], record)
             case records.ChunkRecord():

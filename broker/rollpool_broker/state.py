@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rollpool_broker.meter import Meter
 from rollpool_protocol import wire
+from rollpool_protocol.history import Digest, Step, Story, WireSpan
 from rollpool_protocol.status import ServerStatus
 
 
@@ -80,6 +81,14 @@ class Rollout:
     losses: int = 0  # Workers lost under it.
     lease: Lease | None = None
     queue: Queue | None = None
+    # The rest is for the history.
+    steps: list[Step] = field(default_factory=list)
+    since: float = 0.0  # When it was last queued or leased.
+    worker: str = ""
+    queue_s: float = 0.0
+    lost_s: float = 0.0
+    span: WireSpan | None = None
+    story: Story | None = None
 
 
 Queue = OrderedDict[int, Rollout]
@@ -93,6 +102,7 @@ class Lease:
     worker: Worker
     outcome: bytes | None = None  # Known already, and held back until the teardown has ended.
     server: str = ""
+    digest: Digest | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -116,6 +126,8 @@ class Worker:
     entry: int = 0  # Which of its entries in the roster is the current one.
     servers: list[ServerStatus] = field(default_factory=list)
     resources_used: dict[str, int] = field(default_factory=dict)
+    name: str = "unknown"  # HOST:PID.
+    stages: dict[int, str] = field(default_factory=dict)
 
     @property
     def quarantine(self) -> bool:
@@ -132,3 +144,4 @@ class Node:
     demand: wire.Demand | None = None  # The last it was told.
     hello: wire.NodeHello = field(default_factory=lambda: wire.NodeHello(""))
     draining: bool = False
+    restarts: int = 0

@@ -14,6 +14,9 @@ _MAX_NOTICES = 50
 
 def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
     worker = ledger.workers.setdefault(peer, Worker(peer))
+    if worker.hello is None:
+        worker.name = f"{hello.host}:{hello.pid}"
+        ledger.history.mark("worker_joined", worker.name)
     worker.hello, worker.capacity, worker.connected = hello, hello.capacity, True
     if worker.exit is None:
         ledger.absent.pop(peer, None)
@@ -29,10 +32,12 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
         if lease.id not in claimed:  # The assignment never arrived.
             ledger.end_lease(lease)
             lease.rollout.attempts -= 1
+            ledger.history.interrupted(lease.rollout, "returned", "it never reached the worker")
             ledger.resume(lease.rollout, None)
     held = {id: lease.rollout.events for id, lease in worker.leases.items()}
     ledger.send(peer, wire.WorkerWelcome(held, policies.in_force(ledger)))
     for lease in worker.leases.values():
+        lease.rollout.worker = worker.name  # A journal does not keep it.
         ledger.revoke(lease.rollout)
         if lease.job.meter is not None:
             lease.job.meter.interrupt(lease.id)
@@ -62,12 +67,15 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
                     _loaded(ledger, worker, ledger.jobs[message.job], message)
             case wire.Notice():
                 if job := ledger.jobs.get(message.job):
-                    _notify(ledger, job, message.text)
+                    _notify(ledger, job, message.text, worker.name)
             case wire.InForce():
                 policies.on_answer(ledger, worker, message)
             case wire.ServerReport():
                 worker.servers = message.servers
+            case wire.Stages():
+                worker.stages = message.stages
             case wire.Goodbye():
+                ledger.history.mark("worker_left", worker.name)
                 ledger.send(worker.id, message)
                 remove(ledger, worker)
                 for lease in list(worker.leases.values()):
@@ -97,7 +105,13 @@ def lose(ledger: Ledger, worker: Worker) -> None:
     hello = worker.hello
     name = f"worker {hello.pid} on {hello.host}" if hello else f"worker {worker.id}"
     reason = f"{name} {worker.exit.reason if worker.exit else 'stopped answering'}"
-    ledger.effects.append(Warn(f"{reason}, holding {len(worker.leases)} rollouts"))
+    warning = f"{reason}, holding {len(worker.leases)} rollouts"
+    ledger.effects.append(Warn(warning, worker.name))
+    ledger.history.mark("worker_lost", worker.name, reason)
+    for run, job in {lease.job.run: lease.job for lease in worker.leases.values()}.items():
+        ledger.tell_client(run, wire.Notice(job.spec.id, warning, worker.name, logged=True))
+    if hello is not None and hello.node in ledger.nodes:
+        ledger.nodes[hello.node].restarts += 1
     if hello is not None and worker.exit is None and hello.node in ledger.nodes:
         ledger.send(hello.node, wire.GivenUp(worker.id))
     for id in worker.exit.suspects if worker.exit and worker.exit.own_fault else ():
@@ -127,14 +141,15 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
             raise ProtocolError(f"events of {rollout.task.id!r} are out of sequence")
         if progress.end > progress.start:
             ledger.append(rollout, progress.chunk, progress.end)
-        lease.outcome = progress.outcome
+        lease.outcome, lease.digest = progress.outcome, progress.digest
         if phase is wire.Phase.CONFIRM:
             ledger.send(worker.id, wire.Stored(lease.id, progress.end))
     if phase >= wire.Phase.FINISHED:
         ledger.end_lease(lease)
         if phase is wire.Phase.FINISHED and rollout.stage is Stage.LEASED:
-            ledger.finish(rollout)
+            ledger.finish(rollout, progress.digest)
         else:
+            ledger.history.interrupted(rollout, "returned", progress.reason)
             ledger.resume(rollout, None)
 
 
@@ -171,7 +186,7 @@ def _loaded(
         _notify(ledger, job, f"some workers are left out of this run: {job.complaint}")
 
 
-def _notify(ledger: Ledger, job: Job, text: str) -> None:
+def _notify(ledger: Ledger, job: Job, text: str, worker: str = "") -> None:
     if text not in job.notices and len(job.notices) < _MAX_NOTICES:
         job.notices.add(text)
-        ledger.tell_client(job.run, wire.Notice(job.spec.id, text))
+        ledger.tell_client(job.run, wire.Notice(job.spec.id, text, worker))

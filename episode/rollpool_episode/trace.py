@@ -18,6 +18,7 @@ from rollpool_episode.transcript import (
     transcribe,
 )
 from rollpool_protocol.events import Artifact, Failure, Outcome, Sampled, Status, decode_log
+from rollpool_protocol.history import Span
 from rollpool_protocol.wire import WireTask
 
 FORMAT = 1
@@ -58,6 +59,7 @@ class Trace:
 
     format = FORMAT
     seat = MAIN
+    _span: Span | None = None
     _whole: tuple[WireTask, Labels, Outcome] | None = None  # Kept if there are other seats.
 
     def __init__(
@@ -125,6 +127,11 @@ class Trace:
     @property
     def recovery(self) -> Recovery | None:
         return self._transcript.recovery
+
+    @property
+    def span(self) -> Span | None:
+        """Where and when it ran, and where its time went."""
+        return self._span and Span(*msgspec.structs.astuple(self._span))
 
     @property
     def usage(self) -> Usage:

@@ -15,6 +15,7 @@ from rollpool_episode.transcript import BranchMessage, CallRecord, Recovery, Tra
 from rollpool_protocol import log
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import Artifact, Failure, Outcome, Status
+from rollpool_protocol.history import Span
 from rollpool_protocol.wire import WireTask
 
 TRACES_FILE = "traces.jsonl"
@@ -49,6 +50,7 @@ class _Line(_Versioned):
     tokens: list[tokenrecord.TokenRecord | None] = []
     unfit: str | None = None  # For other readers: it follows from the rest.
     seats: "dict[str, _Line]" = {}  # Their `task` is left empty.
+    span: Span | None = None
 
 
 _decode_version = msgspec.json.Decoder(_Versioned).decode
@@ -116,6 +118,7 @@ def _from_line(line: _Line) -> Trace:
     trace = Trace(task, Labels(line.taskset, b""), line.attempts, outcome, [])
     trace.task, trace.agent, trace.messages = line.task, line.agent, line.messages
     trace._transcript = Transcript(line.branches, line.calls, line.recovery, line.usage)
+    trace._span = line.span
     trace._sampled = tokenrecord.packed(line.tokens, len(line.calls))
     trace.seats = {name: _from_line(side) for name, side in line.seats.items()}
     for name, side in trace.seats.items():

@@ -9,6 +9,7 @@ import enum
 import msgspec
 
 from rollpool_protocol.events import Overrun
+from rollpool_protocol.history import Digest, WireSpan
 from rollpool_protocol.status import PoolStatus, ServerStatus
 from rollpool_protocol.traits import Traits
 
@@ -64,6 +65,7 @@ class WireTrace(_Message, tag=3):
     ticket: int
     attempts: int
     log: list[bytes]
+    span: WireSpan | None = None
 
 
 # The trained policy and its servers.
@@ -178,6 +180,8 @@ class Notice(_Message, tag=19):
 
     job: int
     text: str
+    worker: str = ""  # Filled in by the broker.
+    logged: bool = False  # By the broker too, which may share the reader's terminal.
 
 
 class Unattended(_Message, tag=20):
@@ -247,6 +251,14 @@ class Progress(_Message, tag=36):
     chunk: bytes
     phase: Phase
     outcome: bytes | None = None  # A last chunk, should the worker be lost during the teardown.
+    digest: Digest | None = None  # Of the outcome.
+    reason: str = ""  # Why it is returned.
+
+
+class Stages(_Message, tag=43):
+    """What a worker's oldest attempts are doing, by lease."""
+
+    stages: dict[int, str]
 
 
 class Stored(_Message, tag=37):
@@ -329,7 +341,8 @@ class Drain(_Message, tag=55):
 
 
 class StatusRequest(_Message, tag=60):
-    pass
+    detailed: bool = False  # With the oldest rollouts and the bottleneck.
+    rollout: str | None = None  # With the stories of this id.
 
 
 class StatusReply(_Message, tag=61):
@@ -375,4 +388,5 @@ Message = (
     | Policy
     | InForce
     | ServerReport
+    | Stages
 )

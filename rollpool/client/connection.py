@@ -54,7 +54,8 @@ class Connection:
         self._dial()
         run = target.run if isinstance(target, Remote) else None
         self.named = run is not None
-        self.core = ClientCore(self._socket.link, self, run or f"unnamed-{self._id}", self.named)
+        self._run = run or f"unnamed-{self._id}"
+        self.core = ClientCore(self._socket.link, self, self._run, self.named)
         self.jobs = JobTable(self.core)
         self._timer = self._loop.call_later(_CHECK_S, self._check)
 
@@ -119,7 +120,8 @@ class Connection:
             self._status = news.status
             self._news.set()
         elif isinstance(news, wire.Notice):
-            log.warning(news.text)
+            if not (news.logged and self._embedded):
+                log.warning(news.text, run=self._run, worker=news.worker or None)
         elif news.job is not None:
             self._hear_unplaceable(news.job, news.seconds)
         else:

@@ -36,7 +36,9 @@ def make_trace(
     assert outcome is not None
     if verdict is not None:
         outcome = amended(outcome, entry.task.rollout_index, verdict)
-    return Trace(entry.task, labels, delivered.attempts, outcome, delivered.log)
+    trace = Trace(entry.task, labels, delivered.attempts, outcome, delivered.log)
+    trace._span = delivered.span
+    return trace
 
 
 def group_step(members: Sequence[Ended], then: Callable[[Outcome | Exception], None]) -> Entry:

@@ -48,6 +48,8 @@ def invent(kind, chance, leases=(0,), name=""):
         return invent(chance.choice(parts), chance, leases, name)
     if origin in (list, tuple):
         return origin(invent(parts[0], chance, leases, name) for _ in range(chance.randrange(3)))
+    if origin is typing.Literal:
+        return chance.choice(parts)
     if origin is dict:
         return {invent(parts[0], chance): invent(parts[1], chance)}
     if issubclass(kind, enum.Enum):

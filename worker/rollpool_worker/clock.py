@@ -36,8 +36,19 @@ class Clock:
         self.now = 0.0
         self.loop = asyncio.get_running_loop()  # Kept, since asking for it is a system call.
         self.scopes: set[Scope] = set()
+        self.load = self._earlier_load = (0.0, 0.0)  # Seconds passed, and how many were busy.
+        self._cpu_s = time.process_time()
+
+    def busy_since(self, load: tuple[float, float]) -> float:
+        """The share of the time that the worker had work to do, over one tick at least."""
+        (then, was), (now, busy) = self._earlier_load if load is self.load else load, self.load
+        return (busy - was) / (now - then) if now > then else 0.0
 
     def advance(self, elapsed: float) -> None:
+        # A late tick shows a worker that wants more CPU than the machine gives it.
+        before, self._cpu_s = self._cpu_s, time.process_time()
+        busy = min(elapsed, max(self._cpu_s - before, elapsed - TICK_S))
+        self._earlier_load, self.load = self.load, (self.load[0] + elapsed, self.load[1] + busy)
         self.now = now = self.now + min(elapsed, _MOST_PER_TICK_S)
         for scope in [scope for scope in self.scopes if scope.at <= now]:
             scope.expire()

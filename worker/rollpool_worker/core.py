@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rollpool_protocol import wire
-from rollpool_protocol.events import Event, Outcome, encode_chunk
+from rollpool_protocol.events import Event, Interrupted, Outcome, encode_chunk
+from rollpool_protocol.history import Digest
 from rollpool_protocol.link import Dialer
 from rollpool_protocol.status import ServerStatus
 from rollpool_worker.gate import Gate
@@ -18,7 +19,9 @@ class Attempt:
     __slots__ = (
         "asking",
         "base",
+        "digest",
         "events",
+        "held_s",
         "homes",
         "lease",
         "outcome",
@@ -40,6 +43,8 @@ class Attempt:
         self.asking: deque[Callable[[bool], object]] | None = None
         self.tokens = 0
         self.outcome: bytes | None = None
+        self.digest: Digest | None = None
+        self.held_s = 0.0
 
 
 class Host(Protocol):
@@ -61,6 +66,7 @@ class WorkerCore:
         self._gates: weakref.WeakValueDictionary[str, Gate] = weakref.WeakValueDictionary()
         self._steered: dict[str, Gate] = {}  # Those with a policy are kept for jobs to come.
         self._servers: list[ServerStatus] = []
+        self._stages: dict[int, str] = {}
         self._welcomed = self._leaving = False
         link.attach(self)
 
@@ -80,6 +86,11 @@ class WorkerCore:
         if servers != self._servers:
             self._servers = servers
             self._send(wire.ServerReport(servers))
+
+    def report_stages(self, stages: dict[int, str]) -> None:
+        if stages != self._stages:
+            self._stages = stages
+            self._send(wire.Stages(stages))
 
     def report_job(self, report: wire.JobReady | wire.JobFailed) -> None:
         if report.job in self._jobs:
@@ -145,9 +156,12 @@ class WorkerCore:
                 phase = wire.Phase.CONFIRM
             start, attempt.sent = attempt.sent, attempt.sent + len(events)
             chunk = encode_chunk(events)
-            self._link.send(
-                wire.Progress(lease, start, attempt.sent, chunk, phase, attempt.outcome)
+            progress = wire.Progress(
+                lease, start, attempt.sent, chunk, phase, attempt.outcome, attempt.digest
             )
+            if phase is wire.Phase.RETURNED and events and isinstance(events[-1], Interrupted):
+                progress.reason = events[-1].reason
+            self._link.send(progress)
         if self._leaving:
             self._link.send(wire.Goodbye())
             self._welcomed = False
@@ -189,7 +203,7 @@ class WorkerCore:
                 self._host.dismissed(None)
 
     def _catch_up(self, events_held: dict[int, int]) -> None:
-        self._welcomed, self._servers = True, []
+        self._welcomed, self._servers, self._stages = True, [], {}
         for report in self._jobs.values():
             if report is not None:
                 self._send(report)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -30,7 +31,8 @@ from rollpool_worker.rollout.stages import Rollout
 from rollpool_worker.services import Services
 
 _SPARE_FILES, _FILES_PER_ROLLOUT = 128, 4
-_TICKS_PER_CHORE = 3
+_TICKS_PER_CHORE, _TICKS_PER_REPORT = 3, 10
+_STAGES_REPORTED = 256
 _GOODBYE_S = 2.0
 
 
@@ -160,6 +162,9 @@ class Worker:
             self._hand_back()
         if not count % _TICKS_PER_CHORE:
             self._do_chores()
+        if not count % _TICKS_PER_REPORT:
+            oldest = itertools.islice(self._rollouts.items(), _STAGES_REPORTED)
+            self._core.report_stages({lease: rollout.stage for lease, rollout in oldest})
 
     def _do_chores(self) -> None:
         self._core.report_servers(self._services.fleet.tend())

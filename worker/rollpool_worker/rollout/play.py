@@ -1,6 +1,7 @@
 """What the parts of a running rollout share."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,7 @@ class Play:
         "attempt",
         "attempts",
         "budget",
+        "calling",
         "deeds",
         "ending",
         "group_id",
@@ -43,6 +45,8 @@ class Play:
         "job",
         "last_refusal",
         "listen",
+        "load",
+        "model_s",
         "model_timeout_s",
         "on_end",
         "recorder",
@@ -57,6 +61,7 @@ class Play:
         "tenancy",
         "timeouts",
         "timing",
+        "tokens_written",
         "toolbox",
         "unrepeatable",
         "wire",
@@ -88,6 +93,9 @@ class Play:
         self.timeouts: dict[Timed, float] = job.agent.timeouts
         self.model_timeout_s = 0.0
         self.timing: dict[str, float] = {}
+        self.load = services.clock.load
+        self.calling = self.tokens_written = 0  # Over all seats.
+        self.model_s = 0.0  # Less the time now, while a call is under way.
         self.stage: str = "setup"
         self.tenancy: Tenancy | None = None
         self.budget = Budget(job.agent)
@@ -189,7 +197,9 @@ class Play:
                 self.return_permit(0)
 
         self.services.core.ask_permit(self.attempt, on_answer)
-        if not await answer:
+        asked, granted = time.monotonic(), await answer
+        self.attempt.held_s += time.monotonic() - asked
+        if not granted:
             raise Fault("model", "the run's token budget is spent", "budget_spent")
 
     def supply(self, wanted: type) -> object:

@@ -20,6 +20,7 @@ from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.harnesses.choice import run_harness
 from rollpool_worker.jobs import Job
+from rollpool_worker.rollout.digest import digest, stage_of
 from rollpool_worker.rollout.group import score_group
 from rollpool_worker.rollout.pipeline import check_stops
 from rollpool_worker.rollout.play import Play
@@ -58,6 +59,10 @@ class Rollout:
         self._set_up = False
         job.hold()
 
+    @property
+    def stage(self) -> str:
+        return stage_of(self._play)
+
     def cancel(self) -> None:
         self._revoke(Outcome("cancelled", "cancelled"))
 
@@ -88,11 +93,14 @@ class Rollout:
             ending = self._failed(Failure("crash", f"bug in rollpool: {user_traceback(error)}"))
         self._scope = None
         assert ending is not None
+        teardown_s = 0.0
         if self._play is not None:
             if self._set_up or self._play.tenancy is not None or self._play.table is not None:
+                started = time.monotonic()
                 await self._tear_down(self._play, ending)
+                teardown_s = seconds_since(started)
             self._play.stage = "over"
-        self._finish(ending)
+        self._finish(ending, teardown_s)
 
     @property
     def _is_held(self) -> bool:
@@ -201,6 +209,7 @@ class Rollout:
     async def _foretell(self, play: Play, outcome: Outcome) -> None:
         """So that a teardown which takes the worker with it does not take the outcome too."""
         if self._revoked is None and self._attempt.phase is wire.Phase.RUNNING:
+            self._attempt.digest = digest(outcome, play)
             self._services.core.foretell(self._attempt, _completed(outcome, play))
             with contextlib.suppress(Expired), Scope(self._services.clock, _FORETELL_S) as scope:
                 self._scope = scope
@@ -225,12 +234,14 @@ class Rollout:
         self._finish(self._revoked or Outcome("error", "error", Failure("timeout", message)))
         self._services.recycle(f"a rollout's {message.removeprefix('its ')}")
 
-    def _finish(self, ending: Outcome | Interrupted) -> None:
+    def _finish(self, ending: Outcome | Interrupted, teardown_s: float = 0.0) -> None:
         core, attempt = self._services.core, self._attempt
         if attempt.phase is not wire.Phase.RUNNING:
             return
         if isinstance(ending, Outcome) and self._play is not None:
             ending = _completed(ending, self._play)
+        if isinstance(ending, Outcome):
+            attempt.digest = digest(ending, self._play, teardown_s)
         core.record(attempt, ending)
         core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
         self._play = None
