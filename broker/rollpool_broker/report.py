@@ -49,6 +49,11 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
         demand=max(workers_wanted(workers, queued - unplaceable), workers_for_resources(ledger)),
         hosts=[_node_status(node) for node in ledger.nodes.values()],
         unplaceable=unplaceable,
+        now_at=ledger.history.now,
+        totals=ledger.history.copy_totals(),
+        oldest=queries.oldest(ledger) if asked.detailed else [],
+        bottleneck=queries.bottleneck(ledger) if asked.detailed else None,
+        stories=[] if asked.rollout is None else queries.stories_of(ledger, asked.rollout),
     )
 
 
@@ -62,7 +67,9 @@ def take_sample(ledger: Ledger) -> None:
 
 def _node_status(node: Node) -> NodeStatus:
     traits = node.hello.traits
-    return NodeStatus(node.id, node.hello.host, traits.labels, traits.resources, node.draining)
+    return NodeStatus(
+        node.id, node.hello.host, traits.labels, traits.resources, node.draining, node.restarts
+    )
 
 
 def _run_status(run: Run) -> RunStatus:

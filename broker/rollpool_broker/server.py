@@ -5,10 +5,12 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from rollpool_broker.core import BrokerCore
 from rollpool_broker.effects import Disconnected, Received, Refuse, Send, Stimulus, Tick, Warn
 from rollpool_broker.journal import Journal
+from rollpool_broker.ledger import Ledger
 from rollpool_broker.records import Record
 from rollpool_broker.report import pool_status
 from rollpool_broker.roles import NEEDS_FULL_KEY, screen
@@ -20,6 +22,7 @@ from rollpool_protocol.keys import Key
 from rollpool_protocol.link import Listener
 from rollpool_protocol.sockets import PULSE_S, ListenSocket
 from rollpool_protocol.status import PoolStatus
+from rollpool_protocol.wire import StatusRequest
 
 _TICK_S = 0.1
 _TRIM_EVERY_S = 10.0
@@ -38,6 +41,7 @@ class BrokerServer(ListenSocket):
     ) -> None:
         self._journal = journal
         self._core = BrokerCore(secrets.randbits(62), liveness_s, journal is not None, os.getpid())
+        self._core.ledger.history.epoch = time.time() - time.monotonic()
         self._spool = Spool(log_memory_bytes, journal.folder if journal else None)
         self._listener = Listener(Spilled.read)
         if journal is not None:
@@ -50,8 +54,13 @@ class BrokerServer(ListenSocket):
         self._loop.set_exception_handler(self._on_exception)
         self._loop.call_soon(self._tick)
 
-    def status(self) -> PoolStatus:
-        return pool_status(self._core.ledger, os.getpid())
+    @property
+    def ledger(self) -> Ledger:
+        """To be read on the broker's own loop, as `queries` does."""
+        return self._core.ledger
+
+    def status(self, detailed: bool = False) -> PoolStatus:
+        return pool_status(self._core.ledger, os.getpid(), StatusRequest(detailed))
 
     def stop(self, error: BaseException | None = None) -> None:
         if self.stopped.done():
@@ -117,7 +126,8 @@ class BrokerServer(ListenSocket):
             elif isinstance(effect, Refuse):
                 self._listener.refuse(effect.peer, effect.reason)
             elif isinstance(effect, Warn):
-                self._loop.call_later(_TICK_S, log.warning, effect.text)  # Recovery goes first.
+                warn = partial(log.warning, effect.text, worker=effect.worker or None)
+                self._loop.call_later(_TICK_S, warn)  # Recovery goes first.
             elif self._journal is not None:
                 self._journal.add(effect)
         if effects:
