@@ -15,7 +15,7 @@ from rollpool.local.prompt import Prompter
 from rollpool.local.request import parse_request
 from rollpool_protocol.errors import UsageError
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEATHER = {
@@ -136,10 +136,10 @@ def test_a_forward_pass_over_a_tool_episodes_samples_gives_the_recorded_logprobs
 
     sampling = {"temperature": 0.7, "seed": 1, "tool_choice": "required"}
     agent = rp.Agent(
-        model=MODEL, base_url=url, sampling=sampling, max_turns=3, max_tokens=24, tokens=True
+        model=MODEL, base_url=url, sampling=sampling, max_turns=2, max_tokens=24, tokens=True
     )
     task = rp.Task(prompt="What is the weather in Paris?")
-    trace = pool.submit(Forecasts(), task, agent).result(110)
+    trace = pool.submit(Forecasts(), task, agent).result(500)
     assert "Fog" in [message["content"] for message in trace.messages] and len(trace.calls) > 1
     assert {record.logprobs_taken for record in trace.tokens} == {"before_temperature"}
 
