@@ -85,6 +85,7 @@ class Trace:
         self.timing: dict[str, float] = outcome.timing
         self.artifacts: dict[str, Artifact] = outcome.artifacts
         self._row, self._agent, self._log = task.row, labels.agent, log
+        self._carried = outcome.carried
         if outcome.seats:
             self._whole = task, labels, outcome
 

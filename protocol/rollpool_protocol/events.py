@@ -156,6 +156,7 @@ class Outcome(_Event, tag=6):
     tip: int | None = None  # The last node of the main conversation.
     artifacts: dict[str, Artifact] = {}
     seats: dict[str, SeatOutcome] = {}
+    carried: bytes = b""  # An adapter's own record of the rollout. No trace shows it.
 
 
 class Seated(_Event, tag=20):

@@ -20,6 +20,7 @@ from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import UsageError
+from rollpool_worker.foreign import ForeignTask
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -71,6 +72,7 @@ class TaskPlan:
         )
         play = getattr(cls, "play", None)
         self.play = _method("play", play, usual=Episode) if inspect.isfunction(play) else None
+        self.is_foreign = issubclass(cls, ForeignTask)
         self.has_toolsets = cls.toolsets is not Task.toolsets
 
     def solution(self) -> Method | None:

@@ -34,6 +34,8 @@ class Toolbox:
         """What to add to a model request, to offer these tools."""
         self.inside: Toolbox | None = None
         """Those placed in the runtime, which stop when the agent does."""
+        self.started: list[Toolset] = []
+        """Those that run in the worker, whether they have tools or not."""
         self._is_shared = shared is None
         self._teardowns: list[Callable[..., Any]] = []
         self._for_runtime: list[Toolset] = []
@@ -88,6 +90,7 @@ class Toolbox:
 
     async def _start_here(self, toolset: Toolset, invoke: Invoke) -> None:
         self._mount(toolset, tools_of(type(toolset)), None)
+        self.started.append(toolset)
         # Listed first, so that a setup which is cut short is torn down too.
         if teardown := getattr(toolset, "teardown", None):
             self._teardowns.append(teardown)

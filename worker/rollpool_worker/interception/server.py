@@ -66,6 +66,9 @@ class InterceptionServer:
             del self._sessions[secret]
             session.close()
 
+    def session(self, secret: str) -> Session:
+        return self._sessions[secret]
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         headers = request.headers
         route = request.path.removeprefix("/v1").removeprefix("/v1")  # Base URLs get mixed up.

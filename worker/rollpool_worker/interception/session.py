@@ -30,6 +30,7 @@ class Session:
     def __init__(self, play: Play) -> None:
         self.play, self.reader = play, RequestReader(play)
         self.tasks: set[asyncio.Task[Any]] = set()
+        self.handed: dict[str, Call] = {}  # By the token that ends each reply's id.
         self._exchanges: dict[tuple[int, int, bool], list[Exchange]] = {}
         self._answers: dict[str, tuple[int, int]] = {}
         self._tip = play.recorder.history.tip  # The main conversation, as the agent knows it.
@@ -63,6 +64,7 @@ class Session:
 
     def hand_over(self, exchange: Exchange, dialect: Dialect, call: Call) -> None:
         exchange.answered = True
+        self.handed[dialect.token] = call
         if dialect.api == "responses":
             self._answers[dialect.token] = call.reply, dialect.instructions
         if not call.helper:

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.grouping import WHOLE_GROUP
@@ -18,6 +18,7 @@ from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Expired, Scope, seconds_since
 from rollpool_worker.core import Attempt
 from rollpool_worker.faults import Fault, Halt
+from rollpool_worker.foreign import ForeignTask
 from rollpool_worker.harnesses.choice import run_harness
 from rollpool_worker.jobs import Job
 from rollpool_worker.rollout.digest import digest, stage_of
@@ -223,6 +224,8 @@ class Rollout:
         if self._play is not None and failure.code not in _FINAL_CODES and failure.kind != "crash":
             earlier = self._play.recorder.history.interruptions
             retries = self._job.agent.retries.get(failure.kind, 0)
+            if failure.code == "host_lost":  # An adapter's process, which is part of its worker.
+                retries = max(retries, self._job.limits.crash_attempts - 1)
             if sum(event.kind == failure.kind for event in earlier) < retries:
                 reason = f"{failure.kind} error: {shorten(failure.message, 500)}"
                 return Interrupted(reason, failure.kind)
@@ -260,7 +263,10 @@ def _completed(outcome: Outcome, play: Play) -> Outcome:
 
 async def _rollout(play: Play) -> None:
     try:
-        await (run_harness(play) if play.job.plan.play is None else play.seats().drive())
+        if play.job.plan.is_foreign:
+            await cast(ForeignTask, play.task).conduct(play)
+        else:
+            await (run_harness(play) if play.job.plan.play is None else play.seats().drive())
     except Exception as error:
         # An SDK turns our answer into an exception of its own.
         raise play.ending or play.last_refusal or error from error.__cause__
