@@ -66,6 +66,12 @@ def in_force(ledger: Ledger) -> list[wire.Policy]:
 
 
 def _publish(ledger: Ledger, run: Run, policy: wire.Policy) -> None:
+    was = run.policy or wire.Policy(run.name)
+    if policy.held and not was.held:
+        ledger.history.mark("update_began", run.name, str(policy.version))
+    elif not policy.held and (was.held or policy.version != was.version):
+        is_known = policy.weights is not wire.Weights.UNKNOWN
+        ledger.history.mark("update_ended", run.name, str(policy.version) if is_known else "failed")
     # Under a serial of the broker's, which no answer to an earlier client or broker can name.
     run.policy = replace(policy, run=run.name, serial=ledger.new_id())
     ledger.save_run(run)

@@ -143,7 +143,9 @@ class Router(Generic[T]):
             if self._followed is not self._gate.policy:
                 self._follow_policy()
             if self._held:
+                held_at = time.monotonic()
                 await self._next_policy()
+                caller.attempt.held_s += time.monotonic() - held_at
                 continue
             if self._pinned is not None:
                 self._insist_in_advance()

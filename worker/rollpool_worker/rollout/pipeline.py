@@ -55,6 +55,10 @@ async def call_model(
     longest = budget.longest_reply() if budget.has_tokens else None
     budget.running.append(claim)
     scope.pause()
+    whole = play.host or play
+    if timed := whole.stage == "rollout":  # A judge's calls count as scoring.
+        whole.model_s -= 0.0 if whole.calling else started
+        whole.calling += 1
     try:
         reply = await job.model.complete(play, recorder.prompt(prompt), options, longest)
     except Fault as fault:
@@ -65,6 +69,10 @@ async def call_model(
     finally:
         scope.resume()
         budget.release(claim)
+        if timed:
+            whole.calling -= 1
+            whole.model_s += 0.0 if whole.calling else time.monotonic()
+    whole.tokens_written += reply.completion_tokens
     call = Call(
         recorder.node(prompt, reply.body, None, helper),
         checksum,
