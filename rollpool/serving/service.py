@@ -1,0 +1,87 @@
+"""One taskset on one pool, shared by every caller within the operator's limits."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from rollpool.client.plan import CONCURRENCY
+from rollpool.client.pool import AsyncPool
+from rollpool.serving.allowed import AllowList
+from rollpool_episode.agent import Agent
+from rollpool_episode.task import Task, Taskset
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+
+NO_MODEL = "(named by each caller)"
+
+
+class Service:
+    def __init__(
+        self,
+        pool: AsyncPool,
+        taskset: Taskset[Task],
+        agent: Agent,
+        allowed: Iterable[str] = (),
+        concurrency: int = CONCURRENCY,
+        priority: float = 1.0,
+    ) -> None:
+        self.pool, self.taskset, self.agent = pool, taskset, agent
+        self.concurrency, self.priority = concurrency, priority
+        self._allowed = AllowList(agent, allowed)
+        self._slots = asyncio.Semaphore(concurrency)
+        self._turn = asyncio.Lock()  # Two groups that each held half the slots would wait for ever.
+
+    def agent_for(
+        self,
+        model: str | None = None,
+        url: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> Agent:
+        """The operator's agent with a caller's choices. Raises UsageError or ValidationError."""
+        changes = dict(self._allowed.settings(url)) if url else {}
+        if model:
+            changes["model"] = model
+        elif self.agent.model == NO_MODEL:
+            raise UsageError("name a model: the server was started without --model")
+        if sampling:
+            changes["sampling"] = {**self.agent.sampling, **sampling}
+        return Agent.model_validate(dict(self.agent) | changes) if changes else self.agent
+
+    async def play(self, task: Task, agent: Agent) -> Trace:
+        """Cancelling the wait cancels the rollout."""
+        async with self._slots:
+            return await self.pool.submit(self.taskset, task, agent, priority=self.priority)
+
+    async def play_groups(
+        self, tasks: Sequence[Task], agent: Agent, rollouts: int
+    ) -> AsyncGenerator[Trace, None]:
+        """Traces as they finish. Closing the generator cancels the rest."""
+        held, finished = Counter[int](), Counter[int]()
+
+        async def admitted() -> AsyncIterator[Task]:
+            for index, task in enumerate(tasks):
+                async with self._turn:
+                    while held[index] < min(rollouts, self.concurrency):
+                        await self._slots.acquire()
+                        held[index] += 1
+                yield task
+
+        taskset = self.taskset.model_copy()
+        vars(taskset).update(load=admitted, endless=False)
+        run = self.pool.run(
+            taskset, agent, rollouts=rollouts, concurrency=self.concurrency, priority=self.priority
+        )
+        try:
+            async with aclosing(run):
+                async for trace in run:
+                    index = trace.task_index
+                    yield trace
+                    finished[index] += 1
+                    if held[index] > rollouts - finished[index]:
+                        held[index] -= 1
+                        self._slots.release()
+        finally:
+            for _ in range(held.total()):
+                self._slots.release()
