@@ -12,7 +12,7 @@ _REFERENCE = re.compile(r"([A-Za-z]+ )?\$\{\w+\}")  # Such as `Bearer ${TOKEN}`.
 def spells_out_secrets(part: object) -> bool:
     urls: list[str] = []
     if isinstance(part, Agent):
-        values = [*part.headers.values()]
+        values = [*filter(None, part.headers.values())]
         urls = [part.base_url] if isinstance(part.base_url, str) else part.base_url
     elif isinstance(part, MCPServer):
         values, urls = [*part.headers.values(), *part.env.values()], [part.url or ""]
