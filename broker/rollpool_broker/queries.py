@@ -11,11 +11,12 @@ from rollpool_broker.ledger import Ledger
 from rollpool_broker.spool import Spilled
 from rollpool_broker.state import Lease, Stage
 from rollpool_protocol.bottleneck import Bottleneck, diagnose
-from rollpool_protocol.history import Running, Span, Story
+from rollpool_protocol.history import Moment, Running, Span, Story
 
 _JUDGED_ROLLOUTS = 2000
 _JUDGED_S, _JUDGED_LIFETIMES = 60.0, 5
 _MOST_NAMESAKES = 20
+_PACE_MOMENTS = 10
 
 
 def stories_since(ledger: Ledger, ended: int, most: int = 1000) -> list[Story]:
@@ -62,6 +63,23 @@ def log_of(ledger: Ledger, run: str, id: str, skip: int = 0) -> list[bytes] | No
     if run not in ledger.runs or (rollout := ledger.runs[run].rollouts.get(id)) is None:
         return None
     return [part if isinstance(part, bytes) else Spilled.read(part) for part in rollout.log[skip:]]
+
+
+def pace(ledger: Ledger) -> Moment | None:
+    """The last few moments as one."""
+    last = list(itertools.islice(reversed(ledger.history.moments), _PACE_MOMENTS))
+    if not last:
+        return None
+    rewards = [(m.reward, m.finished - m.errors) for m in last if m.reward is not None]
+    weight = sum(count for _, count in rewards)
+    return replace(
+        last[0],
+        seconds=sum(moment.seconds for moment in last),
+        finished=sum(moment.finished for moment in last),
+        errors=sum(moment.errors for moment in last),
+        tokens=sum(moment.tokens for moment in last),
+        reward=sum(mean * count for mean, count in rewards) / weight if weight else None,
+    )
 
 
 def bottleneck(ledger: Ledger) -> Bottleneck | None:

@@ -32,6 +32,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
                     cpu=vitals.cpu,
                     memory_bytes=vitals.memory_bytes,
                     loop_lag_s=vitals.loop_lag_s,
+                    node=hello.node,
                 )
             )
     queued = sum(run.queued for run in runs)
@@ -53,6 +54,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
         totals=ledger.history.copy_totals(),
         oldest=queries.oldest(ledger) if asked.detailed else [],
         bottleneck=queries.bottleneck(ledger) if asked.detailed else None,
+        pace=queries.pace(ledger) if asked.detailed else None,
         stories=[] if asked.rollout is None else queries.stories_of(ledger, asked.rollout),
     )
 

@@ -69,14 +69,14 @@ def diagnose(
         limit = "client"
         sentence = (
             f"The client is the limit, since a trace waits {unread_s:.2g} s to be read and takes "
-            f"{mean_s:.2g} s to make: read traces sooner, or the pool will go on waiting."
+            f"{mean_s:.2g} s to make: speed up the loop that reads traces."
         )
     elif (filled := _filled(spans, concurrency)) < _LEAST_FILLED:
         limit = "client"
         sentence = (
             f"The client is the limit, since it keeps only {filled:.0%} of its room in the pool "
-            "filled: speed up the taskset's load() or the loop that reads traces, or in training "
-            "raise max_staleness."
+            "filled: speed up the taskset's load() or the loop that reads traces, or, if they wait "
+            "for a group or a batch, raise --concurrency or max_staleness."
         )
     else:
         held = sum(span.held_s for span in spans) / total
@@ -91,12 +91,12 @@ def _filled(spans: Sequence[Span], concurrency: int | None) -> float:
 
     The time after that is left out: the last stragglers are no fault of the client's.
     """
-    first = min(span.queued_at for span in spans)
+    first = min(span.ended_at for span in spans)  # Any that ended sooner are not here to count.
     last = max(span.queued_at for span in spans)
     end = max(span.ended_at for span in spans)
     if last - first < max(_LEAST_FEEDING_S, (end - first) / 2):
         return 1.0
-    used = sum(min(span.ended_at, last) - span.queued_at for span in spans)
+    used = sum(min(span.ended_at, last) - max(span.queued_at, first) for span in spans)
     return used / (last - first) / min(concurrency or _most_at_once(spans), len(spans))
 
 

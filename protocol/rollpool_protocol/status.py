@@ -3,7 +3,7 @@
 import msgspec
 
 from rollpool_protocol.bottleneck import Bottleneck
-from rollpool_protocol.history import Running, Story, Totals
+from rollpool_protocol.history import Moment, Running, Story, Totals
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
@@ -17,6 +17,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     cpu: float
     memory_bytes: int
     loop_lag_s: float
+    node: str = ""
 
 
 class NodeStatus(msgspec.Struct, frozen=True):
@@ -67,6 +68,7 @@ class PoolStatus(msgspec.Struct, frozen=True):
     oldest: list[Running] = []
     bottleneck: Bottleneck | None = None
     stories: list[Story] = []
+    pace: Moment | None = None  # The last ten seconds or so.
 
 
 def server_name(url: str) -> str:

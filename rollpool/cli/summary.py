@@ -1,26 +1,53 @@
 """A run's totals: `summary.json`, and the lines printed at its end."""
 
-from collections import Counter, defaultdict
+import shlex
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from rollpool.cli.estimates import Rewards
+from rollpool.cli.wording import counted, duration, one_line, split
 from rollpool_episode.trace import Trace
+from rollpool_protocol.bottleneck import Bottleneck, diagnose
+from rollpool_protocol.history import Span
 from rollpool_protocol.text import printable, shorten
 
 FORMAT = 1
 _OF_A_SEAT = ("mean_reward", "rewards", "model_calls", "usage")
+_JUDGED_ROLLOUTS = 20_000
+_WORTH_RAISING = 0.1  # The share of rollouts that a limit has stopped.
+_SETTINGS = {
+    "length": "--max-tokens",
+    "max_turns": "--max-turns",
+    "time_budget": "--timeout rollout=SECONDS",
+    "context": "the model server's context length",
+}
 
 
 class Summary:
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
         self._stop_reasons: Counter[str] = Counter()
-        self._errors: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
+        self.errors: Counter[str] = Counter()
+        self._examples: dict[str, tuple[str, str]] = {}
         self._reward = 0.0
         self._sums: dict[str, dict[str, list[float]]] = {"rewards": {}, "metrics": {}}
         self._calls = self._prompt_tokens = self._completion_tokens = 0
         self._seats: defaultdict[str, Summary] = defaultdict(Summary)
         self._rewarded = 0
+        self._by_task = Rewards()
+        self._spans: deque[Span] = deque(maxlen=_JUDGED_ROLLOUTS)
+        self._on_error: Callable[[Trace], None] | None = None
+
+    def begin(self, on_error: Callable[[Trace], None]) -> None:
+        """The traces so far are an earlier command's, and say nothing of this one's speed."""
+        self._spans.clear()
+        self._on_error = on_error
+
+    @property
+    def completion_tokens(self) -> int:
+        return self._completion_tokens
 
     @property
     def count(self) -> int:
@@ -42,8 +69,14 @@ class Summary:
         for name, side in trace.seats.items():
             self._seats[name]._add_rewards(side)
         if trace.error is not None:
-            self._errors[trace.error.kind] += 1
-            self._examples.setdefault(trace.error.kind, trace.error.message)
+            self.errors[trace.error.kind] += 1
+            self._examples.setdefault(trace.error.kind, (trace.id, trace.error.message))
+            if self._on_error is not None:
+                self._on_error(trace)
+        if trace.reward is not None:
+            self._by_task.add((trace.taskset, trace.task_index), trace.reward)
+        if (span := trace._span) is not None:
+            self._spans.append(span)
 
     def _add_rewards(self, trace: Trace) -> None:
         self._reward += trace.reward or 0.0
@@ -73,8 +106,10 @@ class Summary:
             "format": FORMAT,
             "rollouts": self.count,
             "ok": self.statuses["ok"],
-            "errors": dict(self._errors),
+            "errors": dict(self.errors),
             "mean_reward": self.mean_reward,
+            "reward_interval": self._by_task.interval(),
+            "pass_at_k": {str(k): share for k, share in self._by_task.pass_at_k().items()},
             **means,
             "stop_reasons": dict(self._stop_reasons),
             "model_calls": self._calls,
@@ -89,16 +124,47 @@ class Summary:
     def lines(self) -> list[str]:
         totals, mean = self.as_json(), self.mean_reward
         rows = {
-            "rollouts": f"{self.count:,}" + (f": {_listed(self.statuses)}" if self.count else ""),
+            "rollouts": f"{self.count:,}" + (f": {counted(self.statuses)}" if self.count else ""),
             "mean reward": "none" if mean is None else f"{mean:.4f}",
+        }
+        if interval := totals["reward_interval"]:
+            rows["95% interval"] = f"{interval[0]:.4f} to {interval[1]:.4f}"
+        if len(passes := totals["pass_at_k"]) > 1:
+            rows["pass@k"] = ", ".join(f"@{k} {share:.3f}" for k, share in passes.items())
+        rows |= {
             **{name: f"{value:.4f}" for name, value in totals["metrics"].items()},
-            "stopped by": _listed(self._stop_reasons) or "nothing",
+            "stopped by": counted(self._stop_reasons) or "nothing",
             "tokens": self._spent(),
         }
         for name, seat in self._seats.items():
             reward = "" if seat.mean_reward is None else f"mean reward {seat.mean_reward:.4f}; "
-            rows[f"seat {printable(name)}"] = f"{reward}tokens {seat._spent()}"
-        return [f"{name:<12} {text}" for name, text in rows.items()]
+            rows[f"seat {name}"] = f"{reward}tokens {seat._spent()}"
+        return [_row(name, text) for name, text in rows.items()]
+
+    def bottleneck(self, concurrency: int | None) -> Bottleneck | None:
+        return diagnose(list(self._spans), concurrency)
+
+    def closing_lines(self, found: Bottleneck | None, folder: Path) -> list[str]:
+        lines = []
+        if found is not None:
+            lines.append(_row("a rollout", f"{duration(found.mean_s)}: {split(found.shares)}"))
+            lines.append(_row("limit", found.sentence))
+        steps = self._next_steps(shlex.quote(str(folder)))
+        return lines + [_row("" if place else "next", step) for place, step in enumerate(steps)]
+
+    def _next_steps(self, folder: str) -> list[str]:
+        steps = []
+        if self.errors:
+            steps.append(f"read the errors: rollpool show {folder} --status error")
+            steps.append(f"try them again: the same command with --out {folder} --rerun-errors")
+        for reason, setting in _SETTINGS.items():
+            if (share := self._stop_reasons[reason] / max(1, self.count)) >= _WORTH_RAISING:
+                steps.append(f"{share:.0%} stopped by {reason}: raise {setting} in a new run")
+        if self.mean_reward == 0:
+            steps.append(f"check that replies suit the reward: rollpool show {folder} -n 3")
+        elif not self.errors:
+            steps.append(f"read some traces: rollpool show {folder} -n 3")
+        return [*steps, f"see it all in a browser: rollpool report {folder}"]
 
     def _spent(self) -> str:
         return (
@@ -107,12 +173,14 @@ class Summary:
         )
 
     def error_lines(self) -> list[str]:
-        return [
-            f"{count:,} {kind} error{'s, such as' * (count > 1)}: "
-            + printable(shorten(self._examples[kind], 3000))
-            for kind, count in self._errors.most_common()
-        ]
+        lines = []
+        for kind, count in self.errors.most_common():
+            id, message = self._examples[kind]
+            example = printable(f"{shorten(message.strip(), 3000)}\n(rollout {id})")
+            example = example.replace("\n", "\n    ")
+            lines.append(f"{count:,} {kind} error{'s, such as' * (count > 1)}: {example}")
+        return lines
 
 
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.most_common())
+def _row(name: str, text: str) -> str:
+    return one_line(f"{name:<12} {text}")

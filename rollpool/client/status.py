@@ -12,6 +12,7 @@ from rollpool_protocol import wire
 from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_protocol.keys import Key
 from rollpool_protocol.sockets import DialSocket, new_peer_id
+from rollpool_protocol.status import PoolStatus
 
 _PATIENCE_S = 5.0
 _DRAIN_POLL_S, _DRAIN_SLACK_S = 0.25, 30.0
@@ -37,13 +38,16 @@ class _Inquirer:
 
 
 def fetch_status(
-    address: str, key: Key | None = None, order: wire.Drain | None = None
+    address: str, key: Key | None = None, order: wire.Drain | wire.StatusRequest | None = None
 ) -> dict[str, Any]:
+    answer = ask_status(address, key, order or wire.StatusRequest())
+    status: dict[str, Any] = msgspec.to_builtins(answer)
+    return status
+
+
+def ask_status(address: str, key: Key | None, question: wire.Message) -> PoolStatus:
     async def ask() -> wire.StatusReply | str:
-        inquirer, socket = (
-            _Inquirer(order or wire.StatusRequest()),
-            DialSocket(address, new_peer_id(), key),
-        )
+        inquirer, socket = _Inquirer(question), DialSocket(address, new_peer_id(), key)
         socket.link.attach(inquirer)
         try:
             return await asyncio.wait_for(inquirer.answers.get(), _PATIENCE_S)
@@ -58,8 +62,7 @@ def fetch_status(
     answer = uvloop.run(ask())
     if isinstance(answer, str):
         raise PoolError(f"the broker at {address} refuses this client: {answer}")
-    status: dict[str, Any] = msgspec.to_builtins(answer.status)
-    return status
+    return answer.status
 
 
 def drain_nodes(address: str, key: Key | None, names: Sequence[str], grace_s: float) -> int:

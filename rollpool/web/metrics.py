@@ -1,11 +1,22 @@
 """A broker's status as Prometheus metrics. Their names are public."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import attrgetter
 
 from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
+from rollpool_broker.server import BrokerServer
+from rollpool_broker.state import Rollout
+from rollpool_protocol.history import PARTS
 from rollpool_protocol.status import PoolStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -18,7 +29,9 @@ _POOL_GAUGES = [
     ("nodes", "nodes", "Connected supervisors."),
 ]
 _POOL_COUNTERS = [
-    ("rollouts_total", "finished", "Rollouts that have ended."),
+    ("retries_total", "totals.retries", "Attempts after a rollout's first."),
+    ("replayed_calls_total", "totals.replayed_calls", "Replies that a retry took from the record."),
+    ("completion_tokens_total", "totals.tokens", "Tokens that models wrote for ended rollouts."),
     ("workers_lost_total", "workers_lost", "Workers that died, froze or were cut off."),
 ]
 _WORKER_GAUGES = [
@@ -35,29 +48,71 @@ _SERVER_GAUGES = [
     ("model_server_latency_seconds", "latency_s", "How long a model server's recent calls took."),
 ]
 _RUN_STAGES = ("queued", "in_flight", "parked", "unread")
+_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+_parts_of = attrgetter(*(f"{part}_s" for part in PARTS))
 
 
-def render(status: PoolStatus) -> bytes:
-    return generate_latest(_Snapshot(status))
+class Metrics:
+    """Make it on the broker's loop, and call `snapshot` there. It counts from then on."""
+
+    def __init__(self, broker: BrokerServer) -> None:
+        self._broker = broker
+        self._counts = [[0] * (len(_BOUNDS_S) + 1) for _ in PARTS]
+        self._sums = [0.0] * len(PARTS)
+        broker.ledger.history.watchers.append(self._observe)
+
+    def snapshot(self) -> "Snapshot":
+        return Snapshot(self._broker.status(), [row[:] for row in self._counts], self._sums[:])
+
+    def _observe(self, rollout: Rollout) -> None:
+        if rollout.span is not None:
+            for place, seconds in enumerate(_parts_of(rollout.span)):
+                self._counts[place][bisect_left(_BOUNDS_S, seconds)] += 1
+                self._sums[place] += seconds
+
+
+def render(snapshot: "Snapshot | PoolStatus") -> bytes:
+    return generate_latest(
+        snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot, [], [])
+    )
 
 
 @dataclass
-class _Snapshot:
+class Snapshot:
     status: PoolStatus
+    counts: list[list[int]]
+    sums: list[float]
 
     def collect(self) -> Iterator[Metric]:
         yield from _pool(self.status)
         yield from _workers(self.status)
         yield from _servers(self.status)
         yield _runs(self.status)
+        yield self._stages()
         yield from ProcessCollector(registry=None).collect()
+
+    def _stages(self) -> Metric:
+        help = "Where the time of ended rollouts went."
+        family = HistogramMetricFamily("rollpool_stage_seconds", help, labels=["stage"])
+        bounds = [*(str(float(bound)) for bound in _BOUNDS_S), "+Inf"]
+        for part, counts, total in zip(PARTS, self.counts, self.sums, strict=False):
+            family.add_metric([part], list(zip(bounds, accumulate(counts), strict=True)), total)
+        return family
 
 
 def _pool(status: PoolStatus) -> Iterator[Metric]:
     for name, field, help in _POOL_GAUGES:
         yield GaugeMetricFamily(f"rollpool_{name}", help, getattr(status, field))
     for name, field, help in _POOL_COUNTERS:
-        yield CounterMetricFamily(f"rollpool_{name}", help, getattr(status, field))
+        yield CounterMetricFamily(f"rollpool_{name}", help, attrgetter(field)(status))
+    for name, label, counts, help in (
+        ("rollouts_total", "status", status.totals.statuses, "Rollouts that have ended."),
+        ("errors_total", "kind", status.totals.errors, "Rollouts that have ended in an error."),
+    ):
+        family = CounterMetricFamily(f"rollpool_{name}", help, labels=[label])
+        for value, count in counts.items():
+            family.add_metric([value], count)
+        yield family
     yield GaugeMetricFamily("rollpool_workers", "Connected workers.", len(status.workers))
 
 
