@@ -8,12 +8,13 @@ from rollpool.cli.bench import bench
 from rollpool.cli.run import run
 from rollpool.cli.serve import serve
 from rollpool.cli.services import broker, drain, keygen, status, worker
+from rollpool.cli.watch import show, top
 from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_protocol.text import encodable, printable
 
 
 @click.group(
-    commands=[run, serve, broker, worker, status, drain, keygen, bench],
+    commands=[run, serve, broker, worker, status, top, show, drain, keygen, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="rollpool")

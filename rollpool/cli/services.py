@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rollpool_broker.server import BrokerServer
     from rollpool_worker.node.settings import Elastic
 
-_broker_option = click.option(
+broker_option = click.option(
     "--broker",
     required=True,
     type=options.address,
@@ -145,7 +145,7 @@ def broker(
 
 
 @click.command()
-@_broker_option
+@broker_option
 @key_option
 @options.workers_option
 @options.capacity_option
@@ -188,17 +188,24 @@ def worker(
 
 
 @click.command()
-@_broker_option
+@broker_option
 @key_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(broker: str, key: str | None, as_json: bool) -> None:
+@click.option("--rollout", metavar="ID", help="Tell this rollout's story instead.")
+def status(broker: str, key: str | None, as_json: bool, rollout: str | None) -> None:
     """Show a broker's workers and runs."""
     import json
 
     from rollpool.client.status import fetch_status
     from rollpool_protocol.keys import find_key
+    from rollpool_protocol.wire import StatusRequest
 
-    report = fetch_status(broker, find_key(key))
+    if rollout is not None:
+        from rollpool.cli.story import tell_story
+
+        tell_story(broker, find_key(key), rollout, as_json)
+        return
+    report = fetch_status(broker, find_key(key), StatusRequest(detailed=True))
     if as_json:
         click.echo(json.dumps(report))
         return
@@ -235,11 +242,13 @@ def status(broker: str, key: str | None, as_json: bool) -> None:
     _print_table(report["runs"])
     if report["unplaceable"]:
         click.echo(f"\n{report['unplaceable']:,} queued rollouts require what no node has.")
+    if report["bottleneck"]:
+        click.echo(f"\n{printable(report['bottleneck']['sentence'])}")
 
 
 @click.command()
 @click.argument("nodes", nargs=-1, required=True, metavar="NODE...")
-@_broker_option
+@broker_option
 @key_option
 @click.option(
     "--grace",

@@ -68,6 +68,9 @@ class ClientCore:
         self._leaving = False
         self.use(link)
 
+    def in_flight(self) -> int:
+        return self._sent_tasks
+
     def use(self, link: Dialer) -> None:
         self.link, self.is_welcome = link, False
         link.attach(self)
