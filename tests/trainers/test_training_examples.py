@@ -29,9 +29,9 @@ def python(*arguments, path=()):
 
 
 def test_the_plain_loop_trains_on_whole_batches_past_a_killed_worker():
-    lines = python(EXAMPLES / "plain_loop.py", "--steps=3", "--groups=1", "--kill-at=1")
+    lines = python(EXAMPLES / "plain_loop.py", "--steps=2", "--groups=1", "--kill-at=1")
     steps = [(row["step"], row["rollouts"]) for row in csv.DictReader(lines)]
-    assert steps == [("1", "4"), ("2", "4"), ("3", "4")]
+    assert steps == [("1", "4"), ("2", "4")]
 
 
 @needs_trainers

@@ -59,3 +59,19 @@ def test_an_episode_of_two_sequences_gives_the_more_sampled_one(pool, model, cap
     out = rollout_func(pool, Drawers(), agent)([KEY], trainer())
     assert out["completion_ids"] == [[*b"bbb", END]]
     assert "one sequence per rollout" in capsys.readouterr().err
+
+
+def test_a_local_server_is_sent_the_trained_weights_once_for_each_step(pool, model):
+    sent, running = [], trainer(use_vllm=False)
+    weights = {name: SimpleNamespace(requires_grad=name == "top") for name in ("top", "frozen")}
+    running.model = SimpleNamespace(named_parameters=weights.items)
+    running.accelerator = SimpleNamespace(unwrap_model=lambda model: model)
+
+    def load_weights(weights, version):
+        sent.append((list(weights), version, len(model.requests)))
+
+    server = SimpleNamespace(load_weights=load_weights)
+    rollouts = rollout_func(pool, Drawers(), model.agent(tokens=True), server=server)
+    for running.state.global_step in (4, 4, 5):
+        rollouts([KEY], running)
+    assert sent == [(["top"], 4, 0), (["top"], 5, 2)]
