@@ -66,15 +66,15 @@ def reward(
 @overload
 def group_reward(method: Method, /) -> Method: ...
 @overload
-def group_reward(*, weight: float = 1.0) -> Callable[[Method], Method]: ...
+def group_reward(*, weight: float = 1.0, seat: str = MAIN) -> Callable[[Method], Method]: ...
 def group_reward(
-    method: Method | None = None, /, *, weight: float = 1.0
+    method: Method | None = None, /, *, weight: float = 1.0, seat: str = MAIN
 ) -> Method | Callable[[Method], Method]:
     """Score a group's rollouts against each other, once they have their own rewards.
 
     The method takes the list of the group's `ok` traces, and returns a number for each.
     """
-    return _apply(Mark("group_reward", weight=_finite(weight)), method)
+    return _apply(Mark("group_reward", weight=_finite(weight), seat=seat), method)
 
 
 def _finite(weight: float) -> float:

@@ -175,7 +175,7 @@ class Jobs:
         )
 
     async def _seat_others(self, job: Job, parcel: shipping.Parcel, invoke: Invoke) -> None:
-        for method in job.plan.rewards:
+        for method in *job.plan.rewards, *job.plan.group_rewards:
             if method.seat != MAIN and method.seat not in parcel.seats:
                 raise UsageError(
                     f"the reward {method.name!r} is for the seat {method.seat!r}, and the seats "

@@ -73,6 +73,7 @@ class TaskPlan:
         play = getattr(cls, "play", None)
         self.play = _method("play", play, usual=Episode) if inspect.isfunction(play) else None
         self.is_foreign = issubclass(cls, ForeignTask)
+        self.group_rewards = [] if self.is_foreign else _group_rewards(cls)
         self.has_toolsets = cls.toolsets is not Task.toolsets
 
     def solution(self) -> Method | None:
@@ -97,6 +98,22 @@ def forget_tools() -> None:
 
 def _methods(cls: type, role: Role) -> list[Method]:
     return [_method(name, fn, mark.weight, mark.seat) for name, fn, mark in marked(cls, role)]
+
+
+def _group_rewards(cls: type) -> list[Method]:
+    """Each is given the group's traces first, so its `wants` are what it takes besides."""
+    methods = []
+    for name, function, mark in marked(cls, "group_reward"):
+        wants, others = _split(function)
+        needed = [parameter for parameter in others[1:] if parameter.default is parameter.empty]
+        first = list(inspect.signature(function).parameters)[1:2]
+        if needed or not first or first[0] in wants or set(wants.values()) - {Episode}:
+            raise UsageError(
+                f"{function.__qualname__} is a group reward. It takes a list of traces, and after "
+                "that only a parameter annotated with rp.Episode."
+            )
+        methods.append(Method(name, function, wants, mark.weight, mark.seat))
+    return methods
 
 
 def _method(
