@@ -214,7 +214,7 @@ class ModelClient:
         for name, text in agent.headers.items():
             headers[name] = _VARIABLE.sub(lambda found: self._secret(found[1]), text)
             self._secrets.append(headers[name])
-        return headers
+        return {name: text for name, text in headers.items() if text}  # Empty removes it.
 
     def _secret(self, variable: str) -> str:
         value = os.environ.get(variable, "").strip()
