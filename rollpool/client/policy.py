@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollpool_episode.agent import Agent
 from rollpool_protocol import wire
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.wire import Weights
@@ -20,10 +21,12 @@ class PolicyState:
         """Called at each change, and when the workers have caught up with one."""
         self.serial = self.in_force = 0
         self.updated = False  # By this client.
+        self.previous_version = 0  # Before its last update.
         self.holder: object = None  # The thread or task that last entered `updating`.
         self._send = send
         self._said = wire.Policy(run)
         self._before: wire.Policy | None = None  # Set during an update.
+        self._pins: dict[object, tuple[Agent, Callable[[], object] | None]] = {}
         self._named: tuple[str, ...] = ()
         self._models: dict[str, bool] = {}  # Of the run's agents: whether any asks for tokens.
 
@@ -40,6 +43,39 @@ class PolicyState:
     @property
     def held(self) -> bool:
         return self._said.held
+
+    def blocks(self, agent: Agent, caller: object) -> bool:
+        """Whether `caller` is inside an update that holds this agent's calls."""
+        return self.held and self.holder == caller and self._covers(agent)
+
+    def pin(self, work: object, agent: Agent, hurry: Callable[[], object] | None = None) -> None:
+        """Until `unpin`, an update lets this work finish if its agent insists on one version."""
+        if agent.policy_version is not None:
+            self._pins[work] = agent, hurry
+
+    def unpin(self, work: object) -> None:
+        if self._pins.pop(work, None):
+            self._notify()
+
+    def hurry_evaluations(self) -> Callable[[], bool]:
+        """Of the work that an update would spoil now. The result says whether it has finished."""
+        due = [
+            (work, hurry)
+            for work, (agent, hurry) in self._pins.items()
+            if agent.policy_version == self.version and self._covers(agent)
+        ]
+        if self._said.weights is not Weights.SETTLED:
+            due.clear()
+        for _, hurry in due:
+            if hurry is not None:
+                hurry()
+
+        def finished() -> bool:
+            while due and due[-1][0] not in self._pins:
+                due.pop()
+            return not due
+
+        return finished
 
     def note_agent(self, model: str, tokens: bool) -> None:
         self._models[model] = tokens or self._models.get(model, False)
@@ -71,7 +107,7 @@ class PolicyState:
         self._say(weights=Weights.CHANGING)
 
     def commit(self, version: int, model: str | None = None, salted: bool = False) -> None:
-        self._before, self.updated = None, True
+        self._before, self.updated, self.previous_version = None, True, self.version
         model, salt = model or self._said.model, self._salt(version, salted)
         self._say(version=version, weights=Weights.SETTLED, model=model, salt=salt)
 
@@ -101,6 +137,11 @@ class PolicyState:
     def hear(self, answer: wire.InForce) -> None:
         self.in_force = answer.serial
         self._notify()
+
+    def _covers(self, agent: Agent) -> bool:
+        trained = self._trained()
+        joins = bool(agent.tokens) and not self._named
+        return agent.trainable is not False and (not trained or agent.model in trained or joins)
 
     def _trained(self) -> tuple[str, ...]:
         if not self._models and not self._named:

@@ -56,7 +56,8 @@ class Stream:
         self._by_job_id: dict[int, OpenJob] = {}
         self._cancelled_groups: set[str] = set()
         self._drawing = True
-        self._over = False
+        self._over = self._hurried = False
+        self._unfinished = 0
         self._error: Exception | None = None  # Raised once what is in flight has been read.
         self._is_done = source.is_done
         bookmark = f"{self._place.key}/verdict" if self._place else None
@@ -64,6 +65,8 @@ class Stream:
         ahead = min(_MOST_AHEAD, -(-plan.concurrency // plan.rollouts))
         self._feed = Feed(self._draw, ahead, connection.mailbox, self._on_task, self._on_end)
         connection.on_failure.add(self._abort)
+        if plan.tasks is not None or not plan.taskset.endless:
+            self._core.policy.pin(self, plan.agent, self._hurry)
 
     def advance(self, id: str) -> None:
         """The consumer has moved past a trace."""
@@ -90,6 +93,7 @@ class Stream:
         if self._over:
             return
         self._over = True
+        self._core.policy.unpin(self)
         self._gathering.leave()
         self.stop_drawing()
         self._connection.on_failure.discard(self._abort)
@@ -134,26 +138,33 @@ class Stream:
             self._drawing, self._error = False, error
             self._fill()
 
+    def _hurry(self) -> None:
+        """An update waits for this run, perhaps on the very thread that would read its traces."""
+        self._hurried = True
+        self._fill()
+
     def _fill(self) -> None:
-        while self._drawn and (
-            len(self._held) < self._plan.concurrency or self._group_needs_room()
-        ):
+        while self._drawn and self._has_room():
             drawn = self._drawn[0]
             rollout_index = drawn.rollout_indexes.pop(0)
             if not drawn.rollout_indexes:
                 self._drawn.popleft()
                 self._feed.want_another()
             self._submit(drawn, rollout_index)
-        if not (self._drawing or self._drawn or self._held or self._over):
-            self.leave(finished=self._error is None)
-            self._emit(self._error)
+        if not (self._drawing or self._drawn or self._unfinished or self._over):
+            self._core.policy.unpin(self)
+            if not self._held:
+                self.leave(finished=self._error is None)
+                self._emit(self._error)
 
-    def _group_needs_room(self) -> bool:
-        """Rollouts that wait for the rest of their group must not keep that rest from starting."""
-        if not self._gathering.groups:
-            return False
-        waiting = self._gathering.waiting(self._group_id(self._drawn[0]))
-        return len(self._held) - waiting < self._plan.concurrency
+    def _has_room(self) -> bool:
+        taken = len(self._held)
+        if self._hurried:
+            taken = self._unfinished
+        elif self._gathering.groups:
+            # Rollouts that wait for the rest of their group must not keep that rest from starting.
+            taken -= self._gathering.waiting(self._group_id(self._drawn[0]))
+        return taken < self._plan.concurrency
 
     def _submit(self, drawn: Drawn, rollout_index: int) -> None:
         package, index = drawn.package, drawn.task_index
@@ -166,6 +177,7 @@ class Stream:
         task = wire.WireTask(id, 0, job.id, row, group_id, index, rollout_index)
         bookmark = self._place.after(index, rollout_index) if self._place else None
         entry = self._held[id] = Entry(task, self._on_done, bookmark)
+        self._unfinished += 1
         self._core.submit(entry)
         if self._over:
             return
@@ -178,6 +190,9 @@ class Stream:
         if isinstance(delivered, Exception):
             self._abort(delivered)
             return
+        self._unfinished -= 1
+        if self._hurried:
+            self._connection.mailbox.post(self._fill)
         trace = make_trace(entry, delivered, self._by_job_id[entry.task.job].labels)
         if entry.task.group_id in self._gathering.groups:
             self._gathering.add(Ended(entry, delivered))
@@ -190,12 +205,17 @@ class Stream:
         budget = self._plan.token_budget
         if budget and trace.status == "cancelled" and trace.stop_reason == "budget_spent":
             self._wind_down(f"the token budget of {budget:,} is spent", cancel=False)
-        elif trace.error is not None and trace.error.code in STOPS_THE_RUN:
-            cause = trace.error.code.replace("_", " ")
-            self._wind_down(f"{cause}. {trace.error.message}", cancel=True)
+        else:
+            self._stop_if_fatal(trace.error)
 
     def _deliver(self, ended: Ended, verdict: Outcome | None) -> None:
+        if verdict is not None and verdict.error is not None:  # A judge's key may be refused.
+            self._connection.mailbox.post(self._stop_if_fatal, verdict.error)
         self._emit(make_trace(*ended, self._by_job_id[ended.entry.task.job].labels, verdict))
+
+    def _stop_if_fatal(self, error: Failure | None) -> None:
+        if error is not None and error.code in STOPS_THE_RUN:
+            self._wind_down(f"{error.code.replace('_', ' ')}. {error.message}", cancel=True)
 
     def _wind_down(self, reason: str, cancel: bool) -> None:
         if not isinstance(self._error, PoolError):

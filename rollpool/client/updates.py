@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from pydantic import ValidationError
 
@@ -70,15 +70,21 @@ class Update:
         connection.mailbox.drain()  # What was submitted before counts among the run's agents.
         if connection.error is not None:
             raise connection.error
-        if self._ended:  # A Ctrl-C can come that early.
-            return
         policy, what = connection.core.policy, f"the update to version {self._version}"
+        deadline = None if self._wait is True else asyncio.get_running_loop().time() + self._wait
+        if self._wait:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    cause = f"an evaluation that insists on version {policy.version}"
+                    await _until(connection, policy.hurry_evaluations(), what, cause)
+        if self._ended:  # By a Ctrl-C.
+            return
         policy.hold(bool(self._wait), self._trained, self._model is not None)
         self._holding, policy.holder = True, holder
-        if self._wait and self._wait is not True:
+        if self._wait:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(_obeyed(connection, what), self._wait)
-                return
+                async with asyncio.timeout_at(deadline):
+                    return await _obeyed(connection, what)
             if self._holding:
                 policy.stop_waiting()
         await _obeyed(connection, what)
@@ -89,6 +95,15 @@ class Update:
             connection.core.policy.commit(self._version, self._model, self._salted)
         elif holding:
             connection.core.policy.abandon(begun)
+
+
+def refuse_if_held(connection: Connection, agent: Agent, caller: object) -> None:
+    """For a thread or task that would start rollouts of this agent, and wait for them."""
+    if connection.core.policy.blocks(agent, caller):
+        raise UsageError(
+            f"pool.updating holds the calls of {agent.model}, so no rollout of it can finish "
+            "inside the block. Leave the block first."
+        )
 
 
 async def reroute(connection: Connection, agent: Agent, base_url: str | list[str]) -> None:
@@ -106,9 +121,14 @@ async def reroute(connection: Connection, agent: Agent, base_url: str | list[str
 
 async def _obeyed(connection: Connection, what: str) -> None:
     """Workers answer or are given up, and a broker that stays away fails the connection."""
+    policy = connection.core.policy
+    serial, cause = policy.serial, "running model calls, or for a worker"
+    await _until(connection, lambda: policy.in_force >= serial, what, cause)
+
+
+async def _until(connection: Connection, done: Callable[[], bool], what: str, cause: str) -> None:
     policy, news = connection.core.policy, asyncio.Event()
-    serial = policy.serial
-    text = f"{what} has waited {_WARN_AFTER_S:g} s for running model calls, or for a worker"
+    text = f"{what} has waited {_WARN_AFTER_S:g} s for {cause}"
     warning = asyncio.get_running_loop().call_later(_WARN_AFTER_S, log.warning, text)
 
     def wake(*_: object) -> None:
@@ -117,7 +137,7 @@ async def _obeyed(connection: Connection, what: str) -> None:
     policy.listeners.add(wake)
     connection.on_failure.add(wake)
     try:
-        while connection.error is None and policy.in_force < serial:
+        while connection.error is None and not done():
             news.clear()
             await news.wait()
     finally:
