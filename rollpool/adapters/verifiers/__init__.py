@@ -1,0 +1,5 @@
+"""Environments written for verifiers, run unchanged. `docs/verifiers.md` is the manual."""
+
+from rollpool.adapters.verifiers.taskset import Verifiers
+
+__all__ = ["Verifiers"]

@@ -1,0 +1,190 @@
+"""A rollout in the worker: the host plays it, and calls the model through our interception."""
+
+import asyncio
+import json
+import math
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import PrivateAttr
+
+from rollpool.adapters.verifiers.link import Answer, Environment, HostError, HostLost
+from rollpool_episode.grouping import verdict
+from rollpool_episode.marks import group_reward
+from rollpool_episode.settings import over_limit
+from rollpool_episode.toolset import Toolset
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Call, ErrorKind, Outcome
+from rollpool_protocol.text import encodable, shorten
+from rollpool_worker.faults import Fault
+from rollpool_worker.foreign import ForeignTask
+
+if TYPE_CHECKING:
+    from rollpool_worker.rollout.play import Play
+
+_ERROR_CHARS = 8000
+
+
+class Loaded(Toolset):
+    """Has no tools. As a shared toolset, the environment is started once in each worker."""
+
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+
+    async def setup(self) -> None:
+        try:
+            await asyncio.wrap_future(self.environment.ask("start"))
+        except HostError as error:
+            raise UsageError(str(error)) from None
+
+    def teardown(self) -> None:
+        self.environment.close()
+
+
+class VerifiersTask(ForeignTask):
+    data: dict[str, Any]
+    """The rest of the environment's row."""
+
+    is_served: ClassVar[bool] = False
+    _answer: Answer = PrivateAttr()
+    _handed: dict[str, Call] = PrivateAttr()
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> Self:
+        data, fields = dict(row), {"prompt": ""}
+        for name in "prompt", "system_prompt":
+            if data.get(name):
+                fields[name] = data.pop(name)
+        if type(data.get("id")) in (str, int):
+            fields["id"] = data["id"]
+        return cls.model_validate({**fields, "data": data})
+
+    def row(self) -> dict[str, Any]:
+        """With the prompts as they are now, since `select` may have replaced one."""
+        prompts = {"prompt": self.prompt, "system_prompt": self.system_prompt}
+        return self.data | {name: value for name, value in prompts.items() if value}
+
+    async def conduct(self, play: "Play") -> None:
+        server = await play.services.interception()
+        async with server.admit(play) as secret:
+            self._handed = server.session(secret).handed
+            self._answer = answer = _environment(play).ask(
+                "play",
+                row=self.row(),
+                model=play.job.agent.model,
+                base_url=server.base_url,
+                api_key=secret,
+                folder=str(play.services.site.folder),
+                whole=self.is_served,
+            )
+            try:
+                result = await _result(answer, "task")
+            except asyncio.CancelledError:
+                if play.scope.expired and not isinstance(play.ending, Fault):
+                    answer.stop("time_budget")  # What it has done in its time is scored.
+                else:
+                    answer.abandon()
+                raise
+        if play.ending is None and play.last_refusal is None:
+            _require_success(result)
+
+    async def score(self, play: "Play") -> Outcome:
+        try:
+            result = await _result(self._answer, "scoring")
+        finally:
+            self._answer.abandon()
+        _require_success(result)
+        if result.get("players", 1) > 1 and play.job.agent.tokens and not self.is_served:
+            raise Fault(
+                "task",
+                f"the episode has {result['players']} trained runs, each with its own reward, and "
+                "a trace has one. Train on it through rollpool serve --zmq, or run without tokens.",
+            )
+        reason = play.stop_reason
+        if reason == "completed":
+            reason = encodable(result["stop_reason"] or reason)
+        outcome = Outcome("ok", reason, None, *_numbers(result))
+        if (carried := result.get("carried")) is not None:
+            if self.is_served:
+                carried = {"episode": carried, "places": self._places(play, result["replies"])}
+            outcome.carried = json.dumps(carried).encode()
+            if (size := len(outcome.carried)) > play.job.limits.trace_bytes:
+                what = "the environment's record"
+                raise Fault("harness", over_limit(what, size, play.job.limits, "trace_bytes"))
+        return outcome
+
+    def _places(self, play: "Play", replies: dict[str, dict[str, str]]) -> dict[str, Any]:
+        """For each of verifiers' traces and sampled nodes, the place of its call in our trace."""
+        history = play.recorder.history
+        places = {id(history.calls[index]): place for place, index in enumerate(history.played)}
+        by_token = {token: places[id(call)] for token, call in self._handed.items()}
+        return {
+            trace: {node: by_token.get(_token(reply)) for node, reply in nodes.items()}
+            for trace, nodes in replies.items()
+        }
+
+
+class ServedTask(VerifiersTask):
+    """Its trace carries verifiers' own record of the episode."""
+
+    is_served = True
+
+
+class GroupedTask(VerifiersTask):
+    """Its rubric compares a group's rollouts, so each trace carries its state to the last step."""
+
+    @group_reward
+    async def score_group(self, play: "Play", traces: list[Trace]) -> Outcome:
+        if not all(trace._carried for trace in traces):
+            raise Fault("scoring", "a legacy rubric cannot score traces that were read from a file")
+        states = [json.loads(trace._carried) for trace in traces]
+        answer = _environment(play).ask("score_group", states=states)
+        try:
+            results = await _result(answer, "scoring")
+        finally:
+            answer.abandon()
+        totals, rewards, metrics = {}, {}, {}
+        for trace, result in zip(traces, results, strict=True):
+            _require_success(result)
+            index = trace.rollout_index
+            totals[index], rewards[index], own = _numbers(result)
+            metrics |= {f"{index}/{name}": value for name, value in own.items()}
+        outcome = verdict(rewards, totals)
+        outcome.metrics |= metrics
+        return outcome
+
+
+def _environment(play: "Play") -> Environment:
+    return next(t for t in play.job.toolbox.started if isinstance(t, Loaded)).environment
+
+
+def _token(reply_id: str) -> str:
+    return reply_id.replace("-", "_").rpartition("_")[2]
+
+
+async def _result(answer: Answer, kind: ErrorKind) -> Any:
+    """Cancelling the wait leaves the request running."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    answer.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+    await done.wait()
+    try:
+        return answer.result()
+    except HostLost as error:
+        raise Fault("harness", str(error), "host_lost") from None
+    except HostError as error:
+        raise Fault(kind, shorten(str(error), _ERROR_CHARS)) from None
+
+
+def _require_success(result: dict[str, Any]) -> None:
+    if failure := result.get("failure"):
+        raise Fault(failure["kind"], shorten(failure["message"], _ERROR_CHARS))
+
+
+def _numbers(result: dict[str, Any]) -> tuple[float, dict[str, float], dict[str, float]]:
+    total, rewards = float(result["reward"]), result["rewards"]
+    if not all(map(math.isfinite, [total, *rewards.values()])):
+        raise Fault("scoring", f"the environment's rewards are not all finite numbers: {rewards}")
+    named = {encodable(name): float(value) for name, value in rewards.items()}
+    # A trace is strict JSON, and verifiers lets a metric be NaN.
+    metrics = {encodable(k): float(v) for k, v in result["metrics"].items() if math.isfinite(v)}
+    return total, named, metrics
