@@ -226,6 +226,7 @@ class AsyncPool(PoolBase):
 
 
 async def follow(desk: Desk, plan: Plan) -> AsyncGenerator[Trace, None]:
+    updates.refuse_if_held(desk.connection, plan.agent, asyncio.current_task())
     items: asyncio.Queue[Item] = asyncio.Queue()
     stream = desk.stream(plan, items.put_nowait)
     try:

@@ -26,12 +26,16 @@ Listener = Callable[[Trace | Exception], None]
 class Single:
     """One id. All who submit it while it is held share its one trace."""
 
-    __slots__ = ("chosen_id", "entry", "job", "listeners", "package", "priority", "result", "task")
+    __slots__ = (
+        *("agent", "chosen_id", "entry", "job", "listeners"),
+        *("package", "priority", "result", "task"),
+    )
     job: OpenJob
 
     def __init__(
-        self, task: wire.WireTask, package: Package, priority: float, chosen_id: bool
+        self, task: wire.WireTask, agent: Agent, package: Package, priority: float, chosen_id: bool
     ) -> None:
+        self.agent = agent
         self.task, self.package, self.priority, self.chosen_id = task, package, priority, chosen_id
         self.entry: Entry | None = None
         self.listeners: list[Listener] = []
@@ -74,7 +78,7 @@ class Singles:
         row, index = encode_task(task, package.limits), next(self._count)
         name = id or f"{self._prefix}-{index}"
         described = wire.WireTask(name, 0, 0, row, group_id or name, index, 0)
-        return Single(described, package, priority, id is not None)
+        return Single(described, agent, package, priority, id is not None)
 
     def start(self, single: Single, listener: Listener) -> None:
         task, core = single.task, self._core
@@ -87,6 +91,7 @@ class Singles:
             task.job = single.job.id
             single.entry = Entry(task, self._on_done)
             self._held[task.id] = single
+            core.policy.pin(single, single.agent)
             core.submit(single.entry)
         elif (first := self._held.get(task.id)) and _same(first, single):
             single.entry = first.entry
@@ -125,6 +130,7 @@ class Singles:
 
     def _settle(self, single: Single, entry: Entry, result: Trace | Exception) -> None:
         single.job.users -= 1
+        self._core.policy.unpin(single)
         if single.chosen_id and isinstance(result, Trace):
             single.result = result  # Held until it is read.
         else:

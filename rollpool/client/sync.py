@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import queue
+import threading
 from collections.abc import Generator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -30,17 +31,21 @@ class TraceFuture(concurrent.futures.Future[Trace]):
         super().__init__()
         self.id = single.task.id
         self._desk, self._single, self._thread = desk, single, thread
+        self._held = desk.connection.core.policy.held  # If so, it has made no call.
         desk.connection.mailbox.post(desk.singles.start, single, self._settle)
 
     def cancel(self) -> bool:
         """Its trace then has the status `cancelled`, unless it finishes first."""
-        unfinished = not self.done()
+        unfinished, self._held = not self.done(), False
         self._desk.connection.mailbox.post(self._desk.singles.cancel, self._single)
         return unfinished
 
     def result(self, timeout: float | None = None) -> Trace:
         if not self.done():
             self._thread.check_may_wait()
+            if self._held and timeout is None:
+                caller = threading.current_thread()
+                updates.refuse_if_held(self._desk.connection, self._single.agent, caller)
         trace = super().result(timeout)
         if self._single.chosen_id:
             self._desk.connection.mailbox.post(self._desk.singles.release, self._single)
@@ -169,6 +174,7 @@ class Pool(PoolBase):
 
     def _follow(self, desk: Desk, plan: Plan) -> Generator[Trace, None, None]:
         self._thread.check_may_wait()
+        updates.refuse_if_held(desk.connection, plan.agent, threading.current_thread())
         post = desk.connection.mailbox.post
         items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         streams: list[Stream] = []
