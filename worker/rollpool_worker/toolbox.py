@@ -89,7 +89,8 @@ class Toolbox:
         return (self.inside.take_teardowns() if self.inside else []) + teardowns[::-1]
 
     async def _start_here(self, toolset: Toolset, invoke: Invoke) -> None:
-        self._mount(toolset, tools_of(type(toolset)), None)
+        # An adapter's toolset learns of its tools from a server.
+        self._mount(toolset, getattr(toolset, "_offers", None) or tools_of(type(toolset)), None)
         self.started.append(toolset)
         # Listed first, so that a setup which is cut short is torn down too.
         if teardown := getattr(toolset, "teardown", None):

@@ -9,13 +9,16 @@ import socket
 import sys
 from pathlib import Path
 
+from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
+from rollpool_worker.runtimes import toolkit
 from rollpool_worker.runtimes.local import (
     GUEST,
     PYTHON_FLAGS,
     THREADS_PER_PROCESS,
     LocalRuntime,
+    call,
     find_program,
     no_images,
     python_environment,
@@ -38,14 +41,34 @@ class Bubblewrap(LocalRuntime):
     writable = ("/", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
-        if sandbox.image is not None:
-            raise UsageError(no_images(self.name, sandbox.image))
+        if (root := sandbox.image) is not None:
+            if not root.startswith("/"):
+                way_out = " Or unpack it, and give that folder's absolute path as the image."
+                raise UsageError(no_images(self.name, root) + way_out)
+            if not any(os.path.lexists(f"{root}/{place}/sh") for place in ("bin", "usr/bin")):
+                raise UsageError(f"{root} is no root folder on {socket.gethostname()}: no bin/sh")
+            self.check_mounts([root])
+            self.writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
         self._program = find_program(
             self.name, ["bwrap"], "Install it, as with `apt-get install bubblewrap` on Linux."
         )
         self.check_mounts([*_shown_paths(), *sandbox.mounts])
 
+    async def prepare(self, sandbox: Sandbox) -> None:
+        if (image := sandbox.image) is None:
+            return
+        self._toolkit = await toolkit.provide(self.site)
+        if not self.site.images & {("overlay", image), ("copy", image)}:
+            # It takes a recent bwrap and kernel, and a TMPDIR that is not an overlay itself.
+            (trial := self.folder / "trial").mkdir()
+            command = [self._program, "--unshare-user", "--ro-bind", "/", "/"]
+            command += [*_overlay(image, trial, str(trial)), "true"]
+            failure = await call(command, self.folder / "log")
+            self.site.images.add(("copy" if failure else "overlay", image))
+
     def environment(self, sandbox: Sandbox) -> dict[str, str]:
+        if sandbox.image is not None:
+            return super().environment(sandbox) | {"HOME": "/root"}
         shown = [*_SYSTEM, *_shown_paths(), *sandbox.mounts]
         path = [os.path.dirname(sys.executable), *os.get_exec_path(), "/usr/bin", "/bin"]
         visible = [entry for entry in path if any(map(Path(entry).is_relative_to, shown))]
@@ -64,21 +87,49 @@ class Bubblewrap(LocalRuntime):
         return limits
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
-        root, shm = self.folder / "root", self.folder / "shm"
-        for folder in (root / "workspace", root / "tmp", root / "home/agent", shm):
-            folder.mkdir(parents=True)
+        (shm := self.folder / "shm").mkdir()
+        root, rest, guest = (
+            await self._in_image(sandbox.image) if sandbox.image else self._on_host()
+        )
         command = [
             *(self._program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
             *(["--share-net"] if self.shares_network(sandbox) else []),
             *("--die-with-parent", "--as-pid-1", "--hostname", "sandbox"),
-            *("--bind", str(root), "/", "--proc", "/proc", "--dev", "/dev"),
+            *(*root, "--proc", "/proc", "--dev", "/dev"),
             *("--bind", str(shm), "/dev/shm", "--remount-ro", "/dev"),
-            *_system_arguments(),
+            *rest,
             *(word for path in sandbox.mounts for word in ("--ro-bind", path, path)),
-            *("--ro-bind", GUEST, "/.rollpool/guest.py", "--chdir", "/workspace"),
-            *(os.path.realpath(sys.executable), *PYTHON_FLAGS, "/.rollpool/guest.py"),
+            *guest,
         ]
-        return self.spawn(command, python_environment())
+        return self.spawn(command, {} if sandbox.image else python_environment())
+
+    def _on_host(self) -> tuple[list[str], list[str], list[str]]:
+        """The arguments for the root, for what is shown in it, and for the guest."""
+        root = self.folder / "root"
+        for folder in (root / "workspace", root / "tmp", root / "home/agent"):
+            folder.mkdir(parents=True)
+        guest = ["--ro-bind", GUEST, "/.rollpool/guest.py", "--chdir", "/workspace"]
+        guest += [os.path.realpath(sys.executable), *PYTHON_FLAGS, "/.rollpool/guest.py"]
+        return ["--bind", str(root), "/"], _system_arguments(), guest
+
+    async def _in_image(self, image: str) -> tuple[list[str], list[str], list[str]]:
+        if ("overlay", image) in self.site.images:
+            root = _overlay(image, self.folder, "/")
+        else:
+            root = ["--bind", copy := str(self.folder / "root"), "/"]
+            if said := await call(["cp", "-a", f"{image}/.", copy], self.folder / "log"):
+                raise InfrastructureError(f"cannot copy the root folder {image}: {said}")
+        rest = ["--uid", "0", "--gid", "0", "--dir", "/tmp"]
+        for path in "/etc/hosts", "/etc/resolv.conf":  # An engine fills these in, not the image.
+            rest += [] if os.path.islink(image + path) else ["--ro-bind-try", path, path]
+        guest = ["--ro-bind", str(self._toolkit), toolkit.INSIDE, "--chdir", "/", *toolkit.COMMAND]
+        return root, rest, guest
+
+
+def _overlay(image: str, folder: Path, target: str) -> list[str]:
+    for part in "upper", "work":
+        (folder / part).mkdir()
+    return ["--overlay-src", image, "--overlay", f"{folder}/upper", f"{folder}/work", target]
 
 
 @functools.cache

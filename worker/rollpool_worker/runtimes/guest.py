@@ -171,6 +171,20 @@ class Guest:
         os.environ.update(env)
         self.answer(number)
 
+    def do_enter(self, number: int, folder: bytes) -> None:
+        """Make it the working folder. Answers an error's number, or 0."""
+        try:
+            os.makedirs(folder, exist_ok=True)
+            os.chdir(folder)
+        except OSError as error:
+            return self.answer(number, value=error.errno or errno.EIO)
+        here = os.environ["PWD"] = os.getcwd()
+        self.workdir = os.fsencode(here)
+        if "disk" in self.limits and here not in self.folders:
+            self.folders.append(here)
+            self.disk_at_start = disk_usage(self.folders)
+        return self.answer(number)
+
     def do_stop(self, number: int, request: int) -> None:
         if session := self.sessions.pop(request, None):
             self.kill(lambda member: member.session == session or member.pid == session, session)

@@ -34,7 +34,7 @@ _EXIT_S = 10.0
 
 class LocalRuntime(Runtime):
     name: ClassVar[str]
-    writable: ClassVar[tuple[str, ...]] = (".",)
+    writable: tuple[str, ...] = (".",)
     """The folders inside that count towards the disk limit."""
     folder: Path
     """This sandbox's own, within the node's. It is removed even if the worker is killed."""
@@ -145,6 +145,17 @@ class LocalRuntime(Runtime):
 
     async def reach(self, port: int) -> str:
         return f"http://127.0.0.1:{await self._gateway.forward(port) if self._gateway else port}"
+
+    async def enter(self, folder: str | None, env: Mapping[str, str]) -> None:
+        """Give all later commands this working folder and these variables, as an image would."""
+        for name, value in env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"{name!r} cannot be set as a variable")
+        await self.link.ask("setenv", dict(env))
+        if folder is not None:
+            folder = os.path.normpath(os.path.join(self.workdir, folder))
+            _require_success(await self.link.ask("enter", _encoded(folder)), folder)
+            self.workdir = folder
 
     async def mark(self) -> None:
         await self.link.ask("mark")
