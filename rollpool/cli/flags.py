@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rollpool.cli import options, players
+from rollpool.cli.config import WITHHELD, Typed
+from rollpool.cli.run import run
 from rollpool.client.connection import PATIENCE_S, Remote
 from rollpool_episode.agent import Agent
 from rollpool_episode.command import Command, split
@@ -150,3 +152,14 @@ class Flags:
                 "with --broker, give --workers, --capacity and --memory-limit to `rollpool worker`."
             )
         return Remote(self.broker, None, PATIENCE_S, find_key(self.key))
+
+
+def flags_from(typed: Typed) -> Flags:
+    """Converted and checked by `run`'s own options, whichever command they were given to."""
+    for param in run.params:
+        value = typed.get(str(param.name))
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and text.endswith(WITHHELD):
+                flag = f"{max(param.opts, key=len)} {text.removesuffix(WITHHELD)}..."
+                raise UsageError(f"{flag} held a secret, and was not saved. Give it again.")
+    return Flags(**run.make_context("run", [], default_map=typed).params)

@@ -25,7 +25,7 @@ from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
-_MANIFEST_FILE = "run.json"
+CONFIG_FILE, _MANIFEST_FILE = "config.toml", "run.json"
 # These say nothing about their task, so the same command tries it again.
 _NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
 _WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."
@@ -48,6 +48,7 @@ class RunFolder:
         accept_changes: bool,
     ) -> None:
         self.path, self.summary = path, Summary()
+        self.resume_at = path
         self._traces = path / TRACES_FILE
         self._accept_changes, self._group_rewards = accept_changes, False
         self._done: dict[tuple[int, int], int | None] = {}  # With a checksum of the task.
@@ -72,8 +73,8 @@ class RunFolder:
         self._file.close()
         if self._made and not self.summary.count:
             with suppress(OSError):
-                for name in (TRACES_FILE, _MANIFEST_FILE):
-                    (self.path / name).unlink()
+                for name in (TRACES_FILE, _MANIFEST_FILE, CONFIG_FILE):
+                    (self.path / name).unlink(missing_ok=True)
                 self.path.rmdir()
         os.close(self._lock)
 
@@ -108,6 +109,10 @@ class RunFolder:
             while line:
                 line = line[self._file.write(line) :]
         self.summary.add(trace)
+
+    def save_config(self, text: str) -> None:
+        with self._writing():
+            _replace(self.path / CONFIG_FILE, [text.encode()])
 
     def write_summary(self, **more: object) -> None:
         with self._writing():
@@ -165,6 +170,53 @@ class RunFolder:
                 f"cannot write to {self.path}: {error.strerror}. Make room, and run the same "
                 "command with that --out to finish."
             ) from None
+
+
+class ResultFolder:
+    """For traces that were graded again. Their file appears only once it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.summary = path, Summary()
+        self._draft = path / f".{TRACES_FILE}.new"
+        try:
+            self._made = not path.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise UsageError(f"{path} is not empty. Choose another --out.")
+            self._file = self._draft.open("xb")
+        except OSError as error:
+            raise UsageError(f"cannot use {path} for the results: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            self._draft.unlink()  # It is gone if all went well.
+            if self._made:
+                self._path.rmdir()
+
+    def add(self, trace: Trace) -> None:
+        with self._writing():
+            self._file.write(encode_line(trace))
+        self.summary.add(trace)
+
+    def finish(self, config: str, **more: object) -> None:
+        with self._writing():
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._draft.replace(self._path / TRACES_FILE)
+            _replace(self._path / CONFIG_FILE, [config.encode()])
+            _replace(self._path / "summary.json", [_pretty(self.summary.as_json() | more)])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PoolError(f"cannot write to {self._path}: {error.strerror}.") from None
 
 
 def _checksum(fields: dict[str, Any]) -> int:

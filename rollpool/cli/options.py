@@ -86,3 +86,55 @@ memory_limit_option = click.option(
     metavar="SIZE",
     help="Memory for each worker, such as 4GiB.  [default: a share of the machine's]",
 )
+
+
+class Recorded(click.Command):
+    """A command whose flags `typed(ctx)` gives as they were written, before click converts them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        parsed, extra, _ = self.make_parser(ctx).parse_args(list(args))
+        given = {k: v for k, v in parsed.items() if isinstance(v, str | list | bool)}
+        ctx.meta[__name__] = [given]
+        if "config" in given and "help" not in given and not extra:
+            ctx.meta[__name__] = self._configure(given)
+            ctx.default_map, args = typed(ctx)[0], []
+        return super().parse_args(ctx, args)
+
+    def _configure(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+        from rollpool.cli.config import read
+
+        return read(given.pop("config"), given, self)
+
+
+class Configurable(Recorded):
+    """One that also reads them from `--config FILE`."""
+
+    takes_several = False  # Tasksets.
+    _config = click.Option(
+        ["--config"],
+        metavar="FILE.toml",
+        expose_value=False,
+        help="Read these flags from a file. Those given here win.",
+    )
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        params = list(super().get_params(ctx))
+        params.insert(len(self.params), self._config)
+        return params
+
+    def _configure(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+        each = super()._configure(given)
+        if len(each) > 1 and not self.takes_several:
+            names = ", ".join(str(flags["taskset"]) for flags in each)
+            raise UsageError(f"the config has several tasksets. Name one of them: {names}.")
+        return each
+
+
+class ConfigurableForSeveral(Configurable):
+    takes_several = True
+
+
+def typed(ctx: click.Context) -> list[dict[str, Any]]:
+    """By parameter name, for each taskset."""
+    each: list[dict[str, Any]] = ctx.meta[__name__]
+    return each

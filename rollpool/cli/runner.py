@@ -13,9 +13,11 @@ from typing import Any
 
 import uvloop
 
+from rollpool.cli.config import Typed
 from rollpool.cli.flags import Flags
 from rollpool.cli.folder import RunFolder
 from rollpool.cli.progress import Progress
+from rollpool.cli.resolved import render
 from rollpool.cli.tasksets import resolve
 from rollpool.client.bookmarks import lasting_settings
 from rollpool.client.connection import Remote
@@ -32,12 +34,12 @@ from rollpool_worker.node.settings import NodeSettings
 _UNREACHABLE_IN_A_ROW = 64
 
 
-def execute(flags: Flags) -> int:
-    agent, target = flags.agent(), flags.target()
+def plan_for(flags: Flags) -> Plan:
+    agent, _ = flags.agent(), flags.target()
     taskset = resolve(flags.taskset, dict(flags.settings))
     if taskset.endless and flags.tasks is None:
         raise UsageError(f"{taskset_name(taskset)} never ends. Say how many tasks to run with -n.")
-    plan = Plan(
+    return Plan(
         taskset,
         agent,
         tasks=flags.tasks,
@@ -47,12 +49,19 @@ def execute(flags: Flags) -> int:
         requests_per_minute=flags.requests_per_minute,
         token_budget=flags.token_budget,
     )
+
+
+def execute(flags: Flags, plan: Plan, typed: Typed, resume_at: Path | None = None) -> int:
+    """`resume_at` is the --out that continues it, if that is not its own folder."""
+    agent, target, taskset = plan.agent, flags.target(), plan.taskset
     with ExitStack() as stack:
         path = flags.out or _new_folder(plan)
         folder = RunFolder(
             path, _settings(plan), plan.tasks, flags.rerun_errors, flags.accept_changes
         )
         stack.enter_context(folder)
+        folder.resume_at = resume_at or path
+        folder.save_config(render(typed, taskset))
         if flags.local:
             from rollpool.local.launch import local_server
 
@@ -91,7 +100,9 @@ async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) ->
         finally:
             await desk.connection.close()
     except asyncio.CancelledError:
-        return PoolError(f"interrupted. To finish, run the same command with --out {folder.path}")
+        return PoolError(
+            f"interrupted. To finish, run the same command with --out {folder.resume_at}"
+        )
     except (PoolError, UsageError) as error:
         return error
     except Exception as error:
@@ -111,7 +122,7 @@ async def _record(desk: Desk, plan: Plan, folder: RunFolder) -> None:
     if unreachable and (unreachable > 1 or folder.summary.count == 1):
         raise PoolError(
             "the model server cannot be reached. Check --base-url, and that the server is up. "
-            f"To finish, run the same command with --out {folder.path}"
+            f"To finish, run the same command with --out {folder.resume_at}"
         )
 
 
@@ -137,8 +148,14 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def label_of(plan: Plan) -> str:
+    return re.sub(r"^\.+|[^\w.-]+", "-", taskset_name(plan.taskset))
+
+
 def _new_folder(plan: Plan) -> Path:
-    label = re.sub(r"[^\w.-]+", "-", taskset_name(plan.taskset))
-    stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, sys.maxsize))
-    return next(path for name in names if not (path := Path("runs", name)).exists())
+    return unused_folder(Path("runs", f"{label_of(plan)}-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+
+def unused_folder(stem: Path) -> Path:
+    paths = (stem if number == 1 else Path(f"{stem}-{number}") for number in range(1, sys.maxsize))
+    return next(path for path in paths if not path.exists())

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from rollpool.cli.options import json_or_text
 from rollpool.tasksets import BUILT_IN
+from rollpool_episode.agent import Agent
 from rollpool_episode.errors import complaints, user_traceback
 from rollpool_episode.selection import Selection
 from rollpool_episode.task import Task, Taskset
@@ -24,20 +25,44 @@ Model = TypeVar("Model", bound=BaseModel)
 
 ENTRY_POINTS = "rollpool.tasksets"
 _DATA_FILE = "rollpool.tasksets.datafile:DataFile"
+# The text after the colon is the class's first setting.
+PREFIXES = {
+    "harbor": "rollpool.adapters.harbor:Harbor",
+    "openenv": "rollpool.adapters.openenv:OpenEnv",
+    "textarena": "rollpool.adapters.textarena:TextArena",
+}
 
 
-def resolve(name: str, settings: dict[str, str]) -> Taskset[Task]:
+def resolve(
+    name: str, settings: dict[str, str], stand_in: Mapping[str, str] | None = None
+) -> Taskset[Task]:
+    """`stand_in` are the fields of an agent for each seat that must be set, and is not."""
+    cls, implied = _locate(name)
+    given = {key.partition(".")[0] for key in settings}
+    for seat, field in cls.model_fields.items():
+        if stand_in and field.annotation is Agent and field.is_required() and seat not in given:
+            implied |= {f"{seat}.{key}": value for key, value in stand_in.items()}
+    return _configure(cls, implied | settings)
+
+
+def _locate(name: str) -> tuple[type[Taskset[Task]], dict[str, str]]:
+    """The class, and the settings that its name implies."""
+    prefix, colon, rest = name.partition(":")
+    if colon and prefix in PREFIXES:
+        cls, _ = _locate(PREFIXES[prefix])
+        return cls, {next(iter(cls.model_fields)): rest} if rest else {}
+    settings = {}
     if name in BUILT_IN:
         name = BUILT_IN[name]
     elif not name.endswith(".py") and (os.path.isfile(name) or _looks_like_data(name)):
-        name, settings = _DATA_FILE, {"path": name, **settings}
+        name, settings = _DATA_FILE, {"path": name}
     elif ":" not in name and not name.endswith(".py"):
-        return _configure(_installed_class(name), settings)
+        return _installed_class(name), {}
     source, colon, class_name = name.rpartition(":")
     if not colon:
         source, class_name = name, ""
     module = import_file(Path(source)) if source.endswith(".py") else import_module(source)
-    return _configure(_find_class(module, source, class_name), settings)
+    return _find_class(module, source, class_name), settings
 
 
 def _looks_like_data(name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Trying, checking and regrading a taskset in the caller's own process."""

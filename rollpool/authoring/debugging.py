@@ -1,0 +1,77 @@
+"""`rp.debug`: one rollout, with no pool."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import uvloop
+
+from rollpool.authoring.session import Session, tasks_of
+from rollpool.client.packages import require_types
+from rollpool.client.plan import check_whole
+from rollpool_episode.agent import Agent
+from rollpool_episode.seating import MAIN
+from rollpool_episode.task import Task, Taskset, taskset_name
+from rollpool_episode.trace import Trace
+from rollpool_protocol.errors import UsageError
+from rollpool_worker.errands import running_loop
+from rollpool_worker.foreground.rehearsal import Rehearsal
+from rollpool_worker.foreground.scripted import Replies, Scripted, by_seat
+from rollpool_worker.foreground.understudy import NOWHERE
+from rollpool_worker.foreground.worker import Foreground
+
+
+def debug(
+    taskset: Taskset[Task], task: Task | int = 0, replies: Replies | None = None, **agent: Any
+) -> Trace:
+    """Play one task in this process, and return its trace. `task` may be a position in `load()`.
+
+    `replies` stand in for the model: text, a chat message, a list of these, a function of the
+    conversation, or a dict of any of them by seat. By default they are the task's `solution()`.
+    `agent` are fields of an `rp.Agent`. If they name a `model`, it is called unless it has replies.
+    """
+    player = (
+        Agent(**agent)
+        if "model" in agent
+        else Agent(model="scripted", **{**agent, "base_url": NOWHERE})
+    )
+    require_types(taskset, player)
+
+    async def play() -> Trace:
+        async with Foreground.open() as foreground:
+            return await play_one(Session(foreground, taskset, player), task, replies)
+
+    if running_loop() is None:
+        return uvloop.run(play())
+    with ThreadPoolExecutor(1) as thread:  # A notebook, or an async test.
+        return thread.submit(uvloop.run, play()).result()
+
+
+async def play_one(
+    session: Session, task: Task | int, replies: Replies | None, by_hand: bool = False
+) -> Trace:
+    index = 0
+    if not isinstance(task, Task):
+        check_whole("task", index := task, 0)
+        if not (found := [task async for _, task in tasks_of(session.taskset, index, index + 1)]):
+            raise UsageError(
+                f"{taskset_name(session.taskset)} has no task {index}. They count from 0."
+            )
+        task = found[0]
+    job = await session.job(task)
+    sent = session.wire_task(task, secrets.token_hex(4), index)
+    rehearsal: Rehearsal
+    if by_hand:
+        from rollpool_worker.foreground.shell import ByHand
+
+        rehearsal = ByHand(job, sent)
+    else:
+        scripts = {} if replies is None else by_seat(replies, job)
+        solve = MAIN not in scripts and job.agent.base_url == NOWHERE
+        rehearsal = Scripted(job, sent, scripts, solve)
+    await session.play(rehearsal)
+    if isinstance(rehearsal, Scripted) and rehearsal.lacked_solution:
+        raise UsageError(
+            f"task {index} has no solution() to play. Give replies (--reply), or a model (--model)."
+        )
+    return (await session.as_group([rehearsal]))[0]

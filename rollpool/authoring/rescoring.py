@@ -1,0 +1,119 @@
+"""Grading saved traces again, a group at a time."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
+
+from rollpool.authoring.session import Session, each, tasks_of
+from rollpool_episode.rows import decode_task, dump_task
+from rollpool_episode.task import Task
+from rollpool_episode.trace import Trace
+from rollpool_episode.tracefile import read_traces
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Failure, Outcome
+from rollpool_worker.foreground.regrade import Regrade, graded_as, needs_replay
+
+_ASKED = ("prompt", "system_prompt")
+_UNREPEATABLE = "its replay would run a tool that has repeatable=False"
+
+
+class Rescoring:
+    def __init__(self, path: Path) -> None:
+        """Reads the traces through, so that a bad line is met before any work is done."""
+        self.notes: Counter[str] = Counter()
+        self._path, self._sizes, self._indexes = path, Counter[str](), set[int]()
+        self._tasks: dict[int, Task] = {}
+        for trace in read_traces(path):
+            self._sizes[trace.group_id] += 1
+            self._indexes.add(trace.task_index)
+        self.total = self._sizes.total()
+
+    async def run(
+        self, session: Session, at_once: int, emit: Callable[[Trace, Trace], None]
+    ) -> None:
+        """`emit` is given each trace as it was, and as it is now."""
+        room = asyncio.Semaphore(at_once)
+        async for index, task in tasks_of(session.taskset, 0, max(self._indexes) + 1):
+            if index in self._indexes:
+                self._tasks[index] = task
+
+        async def regrade(saved: Trace, task: Task) -> Regrade:
+            job, row = await session.job(task), session.row(task)
+            async with room:
+                # An error has taken the place of its stop reason, which a replay finds again.
+                again = Regrade(job, row, saved, needs_replay(job) or saved.status != "ok")
+                await session.play(again)
+                if again.lacked_runtime:
+                    await session.play(again := Regrade(job, row, saved, replay=True))
+            self.notes["replayed, to rebuild their state"] += again.replay
+            self.notes["of those, with tool results unlike the saved ones"] += again.drifted
+            if (error := again.outcome.error) is not None and error.code == "unrepeatable":
+                again.outcome.error = Failure("scoring", _UNREPEATABLE, error.code)
+            return again
+
+        async def grade_group(group: list[Trace]) -> None:
+            finished = [saved for saved in group if is_gradable(saved)]
+            for saved in group:
+                if not is_gradable(saved):
+                    emit(saved, saved)
+            if not finished:
+                return
+            if isinstance(task := self._task_for(finished), str):
+                traces = [_ungraded(saved, task) for saved in finished]
+            else:
+                members = await asyncio.gather(*(regrade(saved, task) for saved in finished))
+                traces = await session.as_group(members)
+                for trace in traces:
+                    trace.task = from_json(members[0].task.row)
+            for saved, trace in zip(finished, traces, strict=True):
+                emit(saved, trace)
+
+        await each(self._groups(), grade_group, at_once)
+
+    async def _groups(self) -> AsyncGenerator[list[Trace], None]:
+        waiting: defaultdict[str, list[Trace]] = defaultdict(list)
+        for trace in read_traces(self._path):
+            waiting[trace.group_id].append(trace)
+            if len(waiting[trace.group_id]) == self._sizes[trace.group_id]:
+                yield sorted(waiting.pop(trace.group_id), key=lambda trace: trace.rollout_index)
+
+    def _task_for(self, group: list[Trace]) -> Task | str:
+        """As it loads now, with a mended answer or another grader. Or why there is none."""
+        saved = group[0]
+        if (task := self._tasks.get(saved.task_index)) is None:
+            return "the taskset no longer has a task at its place"
+        if not isinstance(task, Task):
+            raise UsageError(f"a task must be an rp.Task, not {type(task).__name__}")
+        now = from_json(dump_task(task))
+        if all(now[name] == saved.task.get(name) for name in _ASKED):
+            for name, value in now.items():
+                if to_json(value) != to_json(saved.task.get(name)):
+                    self.notes[f"graded with another {name!r} in their task"] += len(group)
+            return task
+        try:
+            task = decode_task(type(task), to_json(saved.task, inf_nan_mode="constants"))
+        except ValidationError:
+            return "the taskset has another prompt at its place, and its saved task no longer fits"
+        self.notes["graded with their saved task, as the prompt at its place is another"] += len(
+            group
+        )
+        return task
+
+
+def is_gradable(saved: Trace) -> bool:
+    """Whether it got as far as scoring."""
+    error = saved.error
+    return saved.status == "ok" or (
+        error is not None and error.kind in ("scoring", "timeout") and "scoring" in saved.timing
+    )
+
+
+def _ungraded(saved: Trace, why: str) -> Trace:
+    outcome = Outcome("error", "error", Failure("scoring", why))
+    trace = graded_as(saved, outcome)
+    trace.seats = {name: graded_as(side, outcome) for name, side in saved.seats.items()}
+    return trace

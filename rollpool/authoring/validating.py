@@ -1,0 +1,66 @@
+"""Checking a task without a model: its solution earns full marks, and silence does not."""
+
+import math
+import secrets
+from typing import Literal, NamedTuple
+
+from rollpool.authoring.session import Session
+from rollpool_episode.seating import MAIN
+from rollpool_episode.task import Task
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Outcome
+from rollpool_worker.foreground.scripted import Scripted, by_seat
+from rollpool_worker.jobs import Job
+
+_SILENCE = [""] * 20  # A game that goes on for longer is scored as it stands.
+
+
+class Finding(NamedTuple):
+    verdict: Literal["failed", "unchecked"]
+    text: str
+
+
+async def validate(session: Session, index: int, task: Task) -> list[Finding]:
+    job, name = await session.job(task), secrets.token_hex(4)
+    try:
+        sent = [session.wire_task(task, name, index, rollout) for rollout in range(2)]
+    except UsageError as error:
+        return [Finding("failed", str(error))]
+    plays = {"an empty answer": Scripted(job, sent[0], by_seat(_SILENCE, job), solve=False)}
+    findings, has_solution = [], job.plan.solution() is not None
+    if has_solution:
+        plays["the solution"] = Scripted(job, sent[1], {}, solve=True)
+    for what, play in plays.items():
+        await session.play(play)
+        outcome = play.outcome
+        if play.lacked_solution:
+            has_solution = False
+        elif play.lacked_model is not None:
+            findings.append(
+                Finding("unchecked", f"{what} needs a model for the seat {play.lacked_model!r}")
+            )
+        elif outcome.error is not None:
+            cause = f"{outcome.error.kind} error: {outcome.error.message}"
+            if "rollout" not in outcome.timing:
+                return [Finding("failed", f"setup ends in a {cause}")]
+            findings.append(Finding("failed", f"{what} ends in a {cause}"))
+        elif _is_full(outcome, job) != (what == "the solution"):
+            parts = ", ".join(f"{reward} {value:g}" for reward, value in outcome.rewards.items())
+            findings.append(
+                Finding("failed", f"{what} scores {outcome.reward:g} ({parts or 'no reward'})")
+            )
+    if not has_solution:
+        findings.append(Finding("unchecked", "there is no solution()"))
+    group = await session.as_group([play for play in plays.values() if play.outcome.status == "ok"])
+    if group and (failure := group[0].error) is not None:
+        findings.append(
+            Finding("failed", f"its group ends in a {failure.kind} error: {failure.message}")
+        )
+    return findings
+
+
+def _is_full(outcome: Outcome, job: Job) -> bool:
+    """1, or all that the weights allow."""
+    most = sum(m.weight for m in job.plan.rewards if m.seat == MAIN and m.weight > 0) or 1
+    reward = outcome.reward or 0.0
+    return reward >= most or math.isclose(reward, most) or math.isclose(reward, 1)

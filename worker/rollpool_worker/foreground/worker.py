@@ -1,0 +1,188 @@
+"""A worker for one caller, who hands it live objects and waits for each outcome."""
+
+import asyncio
+import itertools
+import secrets
+import signal
+import sys
+import time
+import traceback
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from rollpool_episode import shipping, sources
+from rollpool_episode.agent import Agent
+from rollpool_episode.seating import seats_of
+from rollpool_episode.task import Task, Taskset
+from rollpool_protocol import log, wire
+from rollpool_protocol.errors import UsageError
+from rollpool_protocol.events import Event
+from rollpool_protocol.link import Dialer
+from rollpool_worker.board import Board
+from rollpool_worker.clock import TICK_S
+from rollpool_worker.core import Attempt, WorkerCore
+from rollpool_worker.foreground.rehearsal import Rehearsal
+from rollpool_worker.foreground.understudy import Understudy
+from rollpool_worker.jobs import Job, Jobs
+from rollpool_worker.node.folder import make_private_folder
+from rollpool_worker.offspring import mark_offspring
+from rollpool_worker.runtimes import leftovers
+from rollpool_worker.services import Services
+
+_STALL_S = 30.0
+_TICKS_PER_CHORE = 3
+
+
+class Cast(NamedTuple):
+    taskset: Taskset[Task]
+    task_class: type[Task]
+    agent: Agent
+
+
+class _Core(WorkerCore):
+    """With no broker, an event is stored as soon as it is recorded."""
+
+    def __init__(self, watch: Callable[[Event], None] | None) -> None:
+        super().__init__(Dialer(lambda: None), cast(Any, None), cast(Any, None))
+        self._watch = watch
+
+    def notify(self, job: int, text: str) -> None:
+        log.warning(text)
+
+    def record(self, attempt: Attempt, event: Event) -> None:
+        super().record(attempt, event)
+        if self._watch is not None:
+            self._watch(event)
+
+    def when_stored(self, attempt: Attempt, then: Callable[[], object]) -> None:
+        then()
+
+    def _touch(self, attempt: Attempt) -> None:
+        attempt.sent = len(attempt.events)
+
+
+class _Jobs(Jobs):
+    """Of the caller's own objects, so that its breakpoints and patches apply."""
+
+    def __init__(self, services: Services, playing: dict[int, Rehearsal]) -> None:
+        super().__init__(services)
+        self.casts: dict[bytes, Cast] = {}
+        self._playing = playing
+
+    def _cast(self, parcel: shipping.Parcel) -> Cast:
+        return self.casts[parcel.code + parcel.agent]
+
+    def _unpack_agent(self, parcel: shipping.Parcel, seat: str | None) -> Agent:
+        taskset, _, agent = self._cast(parcel)
+        if seat is None:
+            return agent.model_copy(update={"retries": {}})  # There is no second attempt.
+        return seats_of(taskset, agent)[seat]
+
+    def _unpack_code(self, parcel: shipping.Parcel) -> tuple[Taskset[Task], type[Task]]:
+        sources.remember(parcel.modules)
+        return self._cast(parcel)[:2]
+
+    def _client(self, job: Job, main: Agent) -> Understudy:
+        return Understudy(self._services, job, self._playing)
+
+
+class Foreground:
+    def __init__(self, folder: str, watch: Callable[[Event], None] | None) -> None:
+        board = Board(Path(folder, "board"))
+        self._services = services = Services(board, log.warning, folder, "foreground")
+        services.core = _Core(watch)
+        mark_offspring(services.user)
+        services.subprocesses.watch()
+        self._playing: dict[int, Rehearsal] = {}
+        self._jobs = _Jobs(services, self._playing)
+        # Processes are tagged with their lease, and other foregrounds may be our siblings.
+        self._numbers = itertools.count(secrets.randbits(48) + 1)
+        self._breaks_stalls = False
+        self._tick(time.monotonic(), 1)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, watch: Callable[[Event], None] | None = None
+    ) -> AsyncIterator["Foreground"]:
+        """It takes over the running loop. `watch` is told of each event."""
+        folder = make_private_folder()
+        try:
+            foreground = cls(folder, watch)
+            try:
+                yield foreground
+            finally:
+                await foreground._close()
+        finally:
+            leftovers.sweep(folder)
+            leftovers.remove_tree(Path(folder))
+
+    def break_stalls(self) -> None:
+        """No supervisor can replace this worker, so raise in code that blocks its loop."""
+
+        def interrupt(*_: object) -> None:
+            if self._services.user.caller() is not None and not _is_debugging():
+                raise TimeoutError(f"an async def blocked the event loop for {_STALL_S:g} s")
+
+        signal.signal(signal.SIGALRM, interrupt)
+        self._breaks_stalls = True
+
+    async def load(self, parcel: shipping.Parcel, live: Cast) -> Job:
+        """Raises UsageError if its toolsets, seats or runtime cannot start."""
+        self._jobs.casts[parcel.code + parcel.agent] = live
+        self._jobs.load(
+            wire.WireJob(id := next(self._numbers), msgspec.msgpack.encode(parcel), 1, 1)
+        )
+        job = self._jobs.open[id]
+        await job.loaded.wait()
+        if job.failure is not None:
+            raise UsageError(job.failure)
+        return job
+
+    async def play(self, rehearsal: Rehearsal) -> None:
+        lease, services = next(self._numbers), self._services
+        self._playing[lease] = rehearsal
+        services.subprocesses.admit(lease)
+        rehearsal.start(services, lease, self._ended)
+        await rehearsal.over.wait()
+
+    def _ended(self, lease: int) -> None:
+        self._services.subprocesses.release(lease)
+        self._playing.pop(lease).over.set()
+
+    def _tick(self, last: float, count: int) -> None:
+        now, services = time.monotonic(), self._services
+        self._timer = services.clock.loop.call_later(TICK_S, self._tick, now, count + 1)
+        if self._breaks_stalls:
+            signal.setitimer(signal.ITIMER_REAL, _STALL_S, _STALL_S)
+        services.clock.advance(0 if _is_debugging() else now - last)
+        if not count % _TICKS_PER_CHORE:
+            services.fleet.tend()
+            services.subprocesses.sweep()
+            services.user.threads.sweep()
+
+    async def _close(self) -> None:
+        try:
+            for rehearsal in (playing := list(self._playing.values())):
+                rehearsal.cancel()
+            for rehearsal in playing:
+                await rehearsal.over.wait()
+            await self._jobs.close_all()
+        finally:
+            self._timer.cancel()
+            if self._breaks_stalls:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            await self._services.close()
+
+
+def _is_debugging() -> bool:
+    """Whether a thread stands at a debugger's prompt."""
+    return "bdb" in sys.modules and any(
+        frame.f_globals.get("__name__") in ("bdb", "pdb")
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    )
