@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rollpool.authoring.debugging import debug
     from rollpool.batching.batch import Batch, Shard
     from rollpool.client.pool import AsyncPool
     from rollpool.client.sync import Pool
@@ -61,6 +62,7 @@ __all__ = [
     "Toolset",
     "Trace",
     "UsageError",
+    "debug",
     "group_reward",
     "metric",
     "read_tasks",
@@ -72,6 +74,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "rollpool.authoring.debugging": ["debug"],
     "rollpool.batching.batch": ["Batch", "Shard"],
     "rollpool.client.pool": ["AsyncPool"],
     "rollpool.client.sync": ["Pool"],

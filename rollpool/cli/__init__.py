@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from rollpool.cli.authoring import debug, init, rescore, validate
 from rollpool.cli.bench import bench
 from rollpool.cli.run import run
 from rollpool.cli.serve import serve
@@ -14,7 +15,22 @@ from rollpool_protocol.text import encodable, printable
 
 
 @click.group(
-    commands=[run, serve, broker, worker, status, top, show, drain, keygen, bench],
+    commands=[
+        run,
+        init,
+        validate,
+        debug,
+        rescore,
+        serve,
+        broker,
+        worker,
+        status,
+        top,
+        show,
+        drain,
+        keygen,
+        bench,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="rollpool")

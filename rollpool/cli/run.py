@@ -12,7 +12,7 @@ from rollpool.cli.services import key_option, label_option, resource_option
 _COUNT = click.IntRange(1)
 
 
-@click.command()
+@click.command(cls=options.ConfigurableForSeveral)
 @click.argument("taskset")
 @click.option("--model", required=True, metavar="NAME", help="The model's name on its server.")
 @click.option(
@@ -117,13 +117,13 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--rerun-errors", is_flag=True, help="Also run again the folder's failed rollouts.")
 @click.option("--accept-changes", is_flag=True, help="Continue a folder made with other settings.")
-def run(**flags: Any) -> None:
+@click.pass_context
+def run(ctx: click.Context, /, **_: Any) -> None:
     """Run a taskset, and write its traces and a summary.
 
     TASKSET is a built-in or installed name (gsm8k, math, wordle, ...), a data file, hf:OWNER/NAME,
     file.py:Class or module:Class.
     """
-    from rollpool.cli.flags import Flags
-    from rollpool.cli.runner import execute
+    from rollpool.cli.suite import execute_all
 
-    raise SystemExit(execute(Flags(**flags)))
+    raise SystemExit(execute_all(options.typed(ctx)))
