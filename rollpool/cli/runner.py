@@ -70,7 +70,7 @@ def execute(flags: Flags, plan: Plan, typed: Typed, resume_at: Path | None = Non
         started = time.monotonic()
         error = uvloop.run(_play(plan, target, folder))
         if folder.summary.count:
-            _report(folder, time.monotonic() - started, error)
+            _report(folder, time.monotonic() - started, error, plan.concurrency)
     if error is not None:
         raise error
     if not folder.summary.count:
@@ -95,7 +95,7 @@ async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) ->
     try:
         desk = await Desk.open(target)
         try:
-            with progress.shown():
+            with progress.shown(desk.connection.core.in_flight):
                 await _record(desk, plan, folder)
         finally:
             await desk.connection.close()
@@ -126,12 +126,15 @@ async def _record(desk: Desk, plan: Plan, folder: RunFolder) -> None:
         )
 
 
-def _report(folder: RunFolder, seconds: float, error: Exception | None) -> None:
-    folder.write_summary(seconds=round(seconds, 3), stopped=error and str(error))
+def _report(folder: RunFolder, seconds: float, error: Exception | None, concurrency: int) -> None:
+    # A run that was stopped had rollouts in flight that left no trace.
+    found = folder.summary.bottleneck(None if error else concurrency)
+    folder.write_summary(seconds=round(seconds, 3), stopped=error and str(error), bottleneck=found)
     for line in folder.summary.error_lines():
         print(line, file=sys.stderr)
     print(*folder.summary.lines(), sep="\n")
     print(f"{'time':<12} {seconds:,.1f} s\n{'traces':<12} {folder.path / 'traces.jsonl'}")
+    print(*folder.summary.closing_lines(found, folder.path), sep="\n")
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
