@@ -20,8 +20,8 @@ from rollpool_protocol.errors import UsageError
 
 class Verifiers(Taskset[VerifiersTask]):
     env: Annotated[str, Field(min_length=1)]
-    args: dict[str, JsonValue] = {}
-    """The `[env]` block of a current environment, or a legacy one's `load_environment` arguments."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """A current environment's `[env]` block, or a legacy one's `load_environment` arguments."""
     split: Literal["train", "eval"] = "train"
     """Which dataset of a legacy environment. One that it lacks stands for the other."""
     python: str | None = None
