@@ -7,7 +7,7 @@ import re
 import rollpool as rp
 from rollpool import graders
 from rollpool.serving.profile import Json, Profile, is_gpt5, tool_call
-from rollpool.tasksets.math import Math, Problem, submitted
+from rollpool.tasksets.math import SYSTEM_PROMPT, Math, Problem, submitted
 from rollpool_worker.models.api import length_name
 
 _TOOL = "submit_answer"
@@ -50,7 +50,8 @@ class MathProfile(Profile):
         return tasks[slice(*map(place, self._bounds))]
 
     def task(self, task: rp.Task) -> rp.Task:
-        return ContractProblem(**dict(task) | {"system_prompt": None})
+        is_built_in = (task.system_prompt or "").startswith(SYSTEM_PROMPT)  # Not from `--set`.
+        return ContractProblem(**dict(task) | ({"system_prompt": None} if is_built_in else {}))
 
     def agent(self, agent: rp.Agent) -> rp.Agent:
         """The operator's flags take the place of the contract's numbers."""
