@@ -169,7 +169,7 @@ class Ledger:
 
     def conclude(self, rollout: Rollout, outcome: Outcome) -> None:
         self.note(rollout, outcome)
-        self.finish(rollout, Digest(outcome.status, outcome.error and outcome.error.kind))
+        self.finish(rollout, Digest(outcome.status, outcome.error.kind if outcome.error else None))
 
     def finish(self, rollout: Rollout, digest: Digest | None) -> None:
         self._move(rollout, Stage.DONE)

@@ -67,7 +67,7 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
                     _loaded(ledger, worker, ledger.jobs[message.job], message)
             case wire.Notice():
                 if job := ledger.jobs.get(message.job):
-                    _notify(ledger, job, message.text, worker.name)
+                    _notify(ledger, job, message.text, worker.name, message.logged)
             case wire.InForce():
                 policies.on_answer(ledger, worker, message)
             case wire.ServerReport():
@@ -186,7 +186,7 @@ def _loaded(
         _notify(ledger, job, f"some workers are left out of this run: {job.complaint}")
 
 
-def _notify(ledger: Ledger, job: Job, text: str, worker: str = "") -> None:
+def _notify(ledger: Ledger, job: Job, text: str, worker: str = "", logged: bool = False) -> None:
     if text not in job.notices and len(job.notices) < _MAX_NOTICES:
         job.notices.add(text)
-        ledger.tell_client(job.run, wire.Notice(job.spec.id, text, worker))
+        ledger.tell_client(job.run, wire.Notice(job.spec.id, text, worker, logged))

@@ -181,7 +181,7 @@ class Notice(_Message, tag=19):
     job: int
     text: str
     worker: str = ""  # Filled in by the broker.
-    logged: bool = False  # By the broker too, which may share the reader's terminal.
+    logged: bool = False  # By its sender too, which may share the reader's terminal.
 
 
 class Unattended(_Message, tag=20):

@@ -100,6 +100,11 @@ class WorkerCore:
     def notify(self, job: int, text: str) -> None:
         self._link.send(wire.Notice(job, text))
 
+    def notify_all(self, text: str) -> None:
+        """Pass on to every job what this worker has logged."""
+        for job in self._jobs:
+            self._link.send(wire.Notice(job, text, logged=True))
+
     def record(self, attempt: Attempt, event: Event) -> None:
         if attempt.phase is wire.Phase.RUNNING:
             attempt.events.append(event)

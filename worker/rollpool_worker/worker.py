@@ -136,6 +136,7 @@ class Worker:
     def _recycle(self, reason: str, grace_s: float | None = None) -> None:
         if not self._leaving:
             log.warning(f"replacing worker {os.getpid()}: {reason}", worker=self._spec.id)
+            self._core.notify_all(f"replacing a worker: {reason}")
             self._drain(self._spec.grace_s if grace_s is None else grace_s)
 
     def _drain(self, grace_s: float) -> None:
