@@ -52,7 +52,9 @@ def execute(flags: Flags, http: str | None, zmq: str | None, allowed: tuple[str,
             if flags.taskset == "math":
                 settings = math.settings_from_environment() | settings
         if zmq is not None:
-            fronts.append(partial(_serve_zmq, zmq, allowed))
+            from rollpool.adapters.verifiers.server import serve_zmq
+
+            fronts.append(partial(serve_zmq, zmq))
         taskset = resolve(flags.taskset, settings)
         if flags.local:
             from rollpool.local.launch import local_server
@@ -63,15 +65,6 @@ def execute(flags: Flags, http: str | None, zmq: str | None, allowed: tuple[str,
         service = Service(pool, taskset, agent, allowed, flags.concurrency, flags.priority)
         with suppress(asyncio.CancelledError):
             uvloop.run(_serve(pool, service, fronts))
-
-
-def _serve_zmq(
-    address: str, allowed: tuple[str, ...], service: Service
-) -> AbstractAsyncContextManager[str]:
-    from rollpool.adapters.verifiers.server import env_server
-
-    pool, taskset, agent = service.pool, service.taskset, service.agent
-    return env_server(pool, taskset, agent, address, allowed, service.concurrency)
 
 
 async def _serve(pool: _Pool, service: Service, fronts: list[Front]) -> None:
