@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from rollpool.cli import options
 from rollpool.cli.run import run
 
 # These belong to a run that ends and has a folder. Here, callers say what is played.
-_RUN_ONLY = {
+_RUN_ONLY: dict[str, Any] = {
     "rollouts": 1,
     "requests_per_minute": None,
     "token_budget": None,
@@ -25,7 +26,10 @@ def _shared(parameter: click.Parameter) -> click.Parameter:
     return parameter
 
 
-@click.command(params=[_shared(each) for each in run.params if each.name not in _RUN_ONLY])
+@click.command(
+    cls=options.Configurable,
+    params=[_shared(each) for each in run.params if each.name not in _RUN_ONLY],
+)
 @click.option(
     "--http",
     metavar="HOST:PORT",

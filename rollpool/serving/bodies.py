@@ -28,7 +28,7 @@ class EnvConfig(_Lenient):
 
 class Env(_Lenient):
     env_name: str | None = None
-    seed: Any = Field(None, description="If 0, absent or no number, `config.seed` is used.")
+    seed: Any = Field(default=None, description="If 0, absent or no number, `config.seed` is used.")
     config: Annotated[EnvConfig, _NullAsEmpty] = Field(default_factory=EnvConfig)
 
     def chosen_seed(self) -> int:
@@ -43,9 +43,9 @@ def _whole(value: Any) -> int:
 
 
 class PolicyConfig(BaseModel):
-    model: _Name | None = Field(None, description="By default the server's `--model`.")
+    model: _Name | None = Field(default=None, description="By default the server's `--model`.")
     inference_url: str | None = Field(
-        None, description="A model server on the allow list. By default, the `--base-url`s."
+        default=None, description="A model server on the allow list. By default, the `--base-url`s."
     )
 
 
@@ -58,7 +58,7 @@ class RolloutRequest(_Lenient):
     run_id: str
     env: Env
     policy: Policy
-    mode: Any = Field(None, description="If given, the trajectory repeats `inference_url`.")
+    mode: Any = Field(default=None, description="If given, the trajectory repeats `inference_url`.")
 
 
 class TracesRequest(PolicyConfig):

@@ -21,8 +21,8 @@ def settings_from_environment() -> dict[str, str]:
 
 def _first_answer(trace: rp.Trace) -> str:
     """From the first tool call, whatever its name."""
-    calls = (call for message in trace.messages for call in message.get("tool_calls") or ())
-    function = next(calls, {}).get("function", {}) | {"name": _TOOL}
+    calls = [call for message in trace.messages for call in message.get("tool_calls") or ()]
+    function = (calls[0].get("function", {}) if calls else {}) | {"name": _TOOL}
     return (submitted([{"tool_calls": [{"function": function}]}]) or "").strip()
 
 
@@ -50,8 +50,10 @@ class MathProfile(Profile):
         return tasks[slice(*map(place, self._bounds))]
 
     def task(self, task: rp.Task) -> rp.Task:
-        is_built_in = (task.system_prompt or "").startswith(SYSTEM_PROMPT)  # Not from `--set`.
-        return ContractProblem(**dict(task) | ({"system_prompt": None} if is_built_in else {}))
+        problem = ContractProblem(**dict(task))
+        if (problem.system_prompt or "").startswith(SYSTEM_PROMPT):  # One from `--set` stays.
+            problem.system_prompt = None
+        return problem
 
     def agent(self, agent: rp.Agent) -> rp.Agent:
         """The operator's flags take the place of the contract's numbers."""

@@ -13,6 +13,7 @@ from rollpool_episode.agent import Agent
 from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import UsageError
+from rollpool_worker.models.api import LENGTH_LIMITS
 
 NO_MODEL = "(named by each caller)"
 
@@ -47,7 +48,8 @@ class Service:
             raise UsageError("name a model: the server was started without --model")
         if sampling:
             changes["sampling"] = {**self.agent.sampling, **sampling}
-        return Agent.model_validate(dict(self.agent) | changes) if changes else self.agent
+        agent = Agent.model_validate(dict(self.agent) | changes) if changes else self.agent
+        return _capped(agent) if sampling else agent
 
     async def play(self, task: Task, agent: Agent) -> Trace:
         """Cancelling the wait cancels the rollout."""
@@ -85,3 +87,13 @@ class Service:
         finally:
             for _ in range(held.total()):
                 self._slots.release()
+
+
+def _capped(agent: Agent) -> Agent:
+    """A caller may ask for shorter replies than `--max-tokens`, under any name, but not longer."""
+    if agent.max_tokens is None:
+        return agent
+    sampling = dict(agent.sampling)
+    asked = [sampling.pop(name, None) for name in LENGTH_LIMITS]
+    longest = min([agent.max_tokens, *(n for n in asked if type(n) is int and n > 0)])
+    return agent.model_copy(update={"sampling": sampling, "max_tokens": longest})

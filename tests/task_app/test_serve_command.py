@@ -15,7 +15,9 @@ from task_apps import ECHOES, KEY, math_flags, root_of, served
 import rollpool as rp
 from rollpool.cli.serve import serve
 from rollpool.serving.allowed import AllowList, Forbidden
+from rollpool.serving.service import Service
 from support.processes import is_running, wait_until
+from support.quiz import Quiz
 
 TOOLS = Path(__file__).parents[2] / ".tools/task-app"
 URL = ["--base-url", "http://127.0.0.1:1/v1"]  # Nothing gets as far as calling it.
@@ -43,6 +45,13 @@ def test_what_is_dialled_is_the_operators_own_text():
     for url in ("https://models.invalid.other.invalid/api", "https://models.invalid:80/api"):
         with pytest.raises(Forbidden):
             allowed.settings(url)
+
+
+@pytest.mark.parametrize(("asked", "given"), [(5, 5), (500, 50)])
+def test_the_operators_max_tokens_is_a_ceiling(asked, given):
+    service = Service(rp.AsyncPool(), Quiz(), rp.Agent(model="m", base_url=URL[1], max_tokens=50))
+    agent = service.agent_for(sampling={"extra_body": {"max_completion_tokens": asked}})
+    assert (agent.max_tokens, agent.sampling) == (given, {})
 
 
 @pytest.mark.slow
