@@ -3,14 +3,18 @@
 The step travels as one more rollout of the group, so it is leased, retried and cancelled like any.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import msgspec
 
-from rollpool_protocol.events import Outcome
+from rollpool_episode.seating import MAIN
+from rollpool_protocol.events import ROOT, Outcome, SeatOutcome
 
 WHOLE_GROUP = -1
 """The `rollout_index` that marks the step."""
+
+_Side = TypeVar("_Side", Outcome, SeatOutcome)
 
 
 class Member(msgspec.Struct, array_like=True, gc=False):
@@ -25,10 +29,21 @@ class GroupRow(msgspec.Struct, array_like=True, gc=False):
     members: list[Member]
 
 
-def verdict(scores: dict[int, dict[str, float]], totals: dict[int, float]) -> Outcome:
+Scores = dict[int, dict[str, float]]
+Totals = dict[int, float]
+
+
+def verdict(
+    scores: Scores, totals: Totals, seats: Mapping[str, tuple[Scores, Totals]] | None = None
+) -> Outcome:
     """The step's outcome, from each member's rewards and their weighted sum, by rollout index."""
-    rewards = {f"{i}/{name}": v for i, named in scores.items() for name, v in named.items()}
-    return Outcome("ok", "completed", None, 0.0, rewards, {str(i): v for i, v in totals.items()})
+    outcome = Outcome("ok", "completed", None, 0.0, {}, {})
+    for seat, (by_name, sums) in {MAIN: (scores, totals), **(seats or {})}.items():
+        for index, total in sums.items():
+            key = _key(index, seat)
+            outcome.metrics[key] = total
+            outcome.rewards |= {f"{key}/{name}": value for name, value in by_name[index].items()}
+    return outcome
 
 
 def covers(verdict: Outcome, rollout_indexes: Iterable[int]) -> bool:
@@ -42,7 +57,21 @@ def amended(own: Outcome, rollout_index: int, verdict: Outcome) -> Outcome:
     if verdict.status != "ok":
         ending = {"status": verdict.status, "stop_reason": verdict.stop_reason}
         return msgspec.structs.replace(own, **ending, error=verdict.error, reward=None, rewards={})
-    prefix = f"{rollout_index}/"
+    own, seats = _with(own, _key(rollout_index, MAIN), verdict), dict(own.seats)
+    for key in verdict.metrics:
+        index, _, seat = key.partition(" ")
+        if seat and index == str(rollout_index):
+            seats[seat] = _with(seats.get(seat) or SeatOutcome("completed", ROOT), key, verdict)
+    own.seats = seats
+    return own
+
+
+def _key(rollout_index: int, seat: str) -> str:
+    return str(rollout_index) if seat == MAIN else f"{rollout_index} {seat}"
+
+
+def _with(own: _Side, key: str, verdict: Outcome) -> _Side:
+    prefix = f"{key}/"
     named = {k.removeprefix(prefix): v for k, v in verdict.rewards.items() if k.startswith(prefix)}
-    reward = (own.reward or 0.0) + verdict.metrics[str(rollout_index)]
+    reward = (own.reward or 0.0) + verdict.metrics[key]
     return msgspec.structs.replace(own, reward=reward, rewards=own.rewards | named)

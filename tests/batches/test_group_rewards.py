@@ -121,7 +121,77 @@ def test_a_worker_lost_in_a_group_reward_costs_no_rollout(pool, model, agent, tm
     assert len(model.requests) == 3
 
 
-@pytest.mark.heavy
+class Duel(rp.Task):
+    async def play(self, episode):
+        await episode.ask()
+        await episode.seat("rival").ask()
+
+    @rp.reward(seat="rival")
+    def present(self, trace):
+        return 10
+
+    @rp.group_reward(seat="rival", weight=2)
+    def place(self, traces):
+        return range(len(traces))
+
+    @rp.group_reward
+    def judged(self, traces, episode: rp.Episode):
+        return [episode.judge(trace.last_reply, reference="x") for trace in traces]
+
+
+class Duels(rp.Taskset[Duel]):
+    rival: rp.Agent
+    judge: rp.Agent
+
+    def load(self):
+        return [Duel(prompt="?")]
+
+
+def duels(model, judging):
+    playing = model.script
+    model.script = lambda r: judging(r) if r.body["model"] == "judge" else playing(r)
+    return Duels(rival=model.agent(trainable=True), judge=model.agent(model="judge"))
+
+
+def test_a_group_reward_can_ask_a_judge_and_be_a_seat_s_own(pool, model, agent):
+    taskset = duels(model, lambda request: json.dumps({"correct": "\nxx\n" in request.prompt}))
+    [batch] = pool.batches(taskset, agent, groups=1, group_size=2)
+
+    assert [(s.seat, s.reward, s.advantage) for s in batch.samples()] == [
+        ("main", 0, -0.5),
+        ("rival", 10, -1),
+        ("main", 1, 0.5),
+        ("rival", 12, 1),
+    ]
+    assert batch.traces[1].seats["rival"].rewards == {"present": 10, "place": 1}
+    assert batch.stats["length/kept"] == sum(sum(s.loss_mask) for s in batch.samples()) / 2
+
+
+def test_a_group_s_judge_that_fails_gives_no_reward(pool, model, agent):
+    traces = list(pool.run(duels(model, lambda request: "hmm"), agent, rollouts=2))
+    assert {(t.reward, t.seats["rival"].reward, t.error.kind) for t in traces} == {
+        (None, None, "scoring")
+    }
+    with pytest.raises(rp.PoolError, match="key refused"):
+        list(pool.run(duels(model, lambda request: refusal(401, "who?")), agent, rollouts=2))
+
+
+def test_a_group_reward_that_cannot_be_called_is_refused_before_any_rollout(pool, model):
+    class Greedy(rp.Task):
+        @rp.group_reward
+        def best(self, traces, runtime: rp.Runtime): ...
+
+    class Lost(rp.Task):
+        @rp.group_reward(seat="nobody")
+        def best(self, traces): ...
+
+    for cls, reason in (Greedy, "is a group reward"), (Lost, "the seat 'nobody'"):
+        with pytest.raises(rp.PoolError, match=reason):
+            pool.submit(Golf(), cls(prompt="?"), model.agent()).result(60)
+    assert not model.requests
+
+
+@pytest.mark.slow
 def test_a_named_run_keeps_the_rewards_of_a_group_that_was_half_read(cluster, agent):
     cluster.broker()
     cluster.node()
@@ -135,7 +205,7 @@ def test_a_named_run_keeps_the_rewards_of_a_group_that_was_half_read(cluster, ag
     assert rewards(read) == expected(3, 4)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_command_plays_a_group_again_that_it_had_half_written(model, tmp_path):
     (tmp_path / "golf.py").write_text(GOLF)
     flags = "--model=m", f"--base-url={model.url}", "--workers=1", "-r3", "--out=out"

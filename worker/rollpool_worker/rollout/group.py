@@ -2,20 +2,22 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping, Set
-from typing import Any
+from collections.abc import Mapping, Set
+from typing import Any, cast
 
 import msgspec
 
 from rollpool_episode.errors import user_traceback
-from rollpool_episode.grouping import GroupRow, Member, verdict
-from rollpool_episode.marks import marked
+from rollpool_episode.grouping import GroupRow, Member, Scores, Totals, verdict
 from rollpool_episode.rows import decode_task
+from rollpool_episode.seating import MAIN
 from rollpool_episode.trace import Trace
 from rollpool_protocol.events import Outcome, decode_chunk
 from rollpool_protocol.text import encodable
 from rollpool_worker.faults import Fault
+from rollpool_worker.foreign import ForeignTask
 from rollpool_worker.rollout.play import Play
+from rollpool_worker.signatures import Method
 
 
 async def score_group(play: Play) -> Outcome:
@@ -28,15 +30,22 @@ async def score_group(play: Play) -> Outcome:
 
 
 async def compare(play: Play, traces: list[Trace]) -> Outcome:
-    scores: dict[int, dict[str, float]] = {trace.rollout_index: {} for trace in traces}
-    totals = dict.fromkeys(scores, 0.0)
-    for name, method, mark in marked(play.job.plan.cls, "group_reward"):
-        for index, value in zip(scores, await _measure(play, name, method, traces), strict=True):
-            scores[index][name] = value
-            totals[index] += value * mark.weight
-    if not all(math.isfinite((t.reward or 0.0) + totals[t.rollout_index]) for t in traces):
-        raise Fault("scoring", "the weighted sum of the group's rewards is not finite")
-    return verdict(scores, totals)
+    plan, indexes = play.job.plan, [trace.rollout_index for trace in traces]
+    if plan.is_foreign:
+        return await cast(ForeignTask, play.task).score_group(play, traces)
+    seats: dict[str, tuple[Scores, Totals]] = {
+        seat: ({index: {} for index in indexes}, dict.fromkeys(indexes, 0.0))
+        for seat in (MAIN, *(method.seat for method in plan.group_rewards))
+    }
+    for method in plan.group_rewards:
+        scores, totals = seats[method.seat]
+        for trace, value in zip(traces, await _measure(play, method, traces), strict=True):
+            scores[trace.rollout_index][method.name] = value
+            totals[trace.rollout_index] += value * method.weight
+            side = trace if method.seat == MAIN else trace.seats.get(method.seat, trace)
+            if not math.isfinite((side.reward or 0.0) + totals[trace.rollout_index]):
+                raise Fault("scoring", "the weighted sum of the group's rewards is not finite")
+    return verdict(*seats.pop(MAIN), seats)
 
 
 def _trace(play: Play, row: bytes, member: Member) -> Trace:
@@ -48,16 +57,15 @@ def _trace(play: Play, row: bytes, member: Member) -> Trace:
     return Trace(task, play.job.labels, member.attempts, outcome, member.log)
 
 
-async def _measure(
-    play: Play, name: str, method: Callable[..., Any], traces: list[Trace]
-) -> list[float]:
-    call = play.services.user.call
+async def _measure(play: Play, method: Method, traces: list[Trace]) -> list[float]:
+    call, name, lease = play.services.user.call, method.name, play.attempt.lease
     try:
         # A copy, so that a method which sorts its list does not mislead the next.
-        values = await call(play.attempt.lease, play.scope, method, play.task, list(traces))
+        given = play.task, list(traces)
+        values = await call(lease, play.scope, method.function, *given, **play.arguments(method))
     except (Exception, SystemExit) as error:
         raise Fault("scoring", f"{name}: {user_traceback(error)}") from None
-    numbers = play.services.user.inline(play.attempt.lease, play.scope, _numbers, values)
+    numbers = play.services.user.inline(lease, play.scope, _numbers, values)
     if len(numbers) != len(traces) or not all(map(math.isfinite, numbers)):
         raise Fault(
             "scoring",
