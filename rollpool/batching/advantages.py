@@ -44,7 +44,11 @@ def rewards_by_seat(traces: Sequence[Trace]) -> BySeat:
 
 
 def varied(traces: Sequence[Trace]) -> bool:
-    return any(len(set(rewards.values())) > 1 for rewards in rewards_by_seat(traces).values())
+    """Whether there is anything to learn: a seat that is trained has rewards that differ."""
+    seats = [seat for trace in traces for seat in (trace, *trace.seats.values())]
+    trained = {seat.seat for seat in seats if any(call.trainable for call in seat.calls)}
+    rewards = rewards_by_seat(traces)
+    return any(len(set(rewards[seat].values())) > 1 for seat in trained & rewards.keys())
 
 
 def estimate(traces: Sequence[Trace], how: str | Estimator) -> BySeat:

@@ -30,4 +30,4 @@ def microbatches(shares: Parts, sizes: Sequence[int], limit: int | None) -> list
         split = [spread(share, sizes, count) for share in shares]
         if all(load(part) <= limit for parts in split for part in parts):
             return split
-        count += 1
+        count += 1 + count // 32  # Long samples may need up to twice the first guess.

@@ -29,7 +29,7 @@ class Group:
     traces: list[Trace] = field(default_factory=list)
     advantages: BySeat = field(default_factory=dict)
     lost_to: Reason = "error"
-    server_away: bool = False
+    blameless: bool = False  # It lost a rollout to the servers or their weights, not to its task.
 
 
 class Host(Protocol):
@@ -61,7 +61,7 @@ class BatchCore:
         self._failed_in_a_row = 0
         self._last_fault = ""
         self._warned: set[tuple[int, Reason]] = set()
-        self._ever_usable = self._given_up = False
+        self._ever_usable = self._given_up = self._told_of_labels = False
         self._resumed = any(progress.last for progress in state.tasksets)
 
     def on_card(self, card: Card) -> None:
@@ -74,10 +74,13 @@ class BatchCore:
 
     def on_policy(self, version: int, held: bool, known: bool) -> None:
         """Nothing starts while the weights are changing, or are unknown."""
-        if known and self._weights_unknown and not self._given_up:
+        mended = known and self._weights_unknown
+        if mended and not self._given_up:
             self._start_afresh()
         self._held, self._weights_unknown = held, not known
-        for group in self._schedule.move_to(version):
+        # Going back discards weights, and so does taking back an update that failed.
+        now = self._schedule.version
+        for group in self._schedule.move_to(version, version < now or (mended and version == now)):
             self._drop(group, "stale", again=True)
         self._admit()
 
@@ -86,9 +89,7 @@ class BatchCore:
         if (reason := self._flaw(trace)) is None:
             group.traces.append(trace)
         else:
-            self._tally.drop_rollouts(reason, [trace])
-            group.lost_to = reason
-            group.server_away = trace.error is not None and trace.error.code == "unreachable"
+            self._leave_out(group, trace, reason)
             if reason != "cancelled" and group.tries[index] <= settings.replacements:
                 group.tries[index] += 1
                 self._tally.counts["replaced"] += 1
@@ -110,12 +111,11 @@ class BatchCore:
             if (reason := self._flaw(trace)) is None:
                 group.traces.append(trace)
             else:
-                self._tally.drop_rollouts(reason, [trace])
-                group.lost_to, group.server_away = reason, False
+                self._leave_out(group, trace, reason)
         self._judge(group)
 
     def stop(self) -> None:
-        """Start nothing more. What has not started stays owed."""
+        """Start nothing more. Every task whose group is not whole stays owed."""
         self._drawing, self._stopped = False, True
 
     def is_ready(self) -> bool:
@@ -131,9 +131,9 @@ class BatchCore:
             for group in stale:
                 self._drop(group, "stale", again=True)
             self._admit()
-        if schedule.groups:
+        if not all(standing.finished for standing in schedule.groups.values()):
             return False
-        over = self._is_dealt
+        over = self._is_dealt and not schedule.groups
         # What a restored trainer has left may rightly be filtered out to the last.
         lost = self._failed_in_a_row if self._resumed else self._streak.total()
         if self._is_hopeless or (over and lost and not self._ever_usable):
@@ -205,9 +205,28 @@ class BatchCore:
             return "unfit"
         return None
 
+    def _leave_out(self, group: Group, trace: Trace, reason: Reason) -> None:
+        self._tally.drop_rollouts(reason, [trace])
+        group.lost_to = reason
+        cause = trace.unfit if trace.error is None else trace.error.code
+        group.blameless |= cause in ("unreachable", "unknown_version")
+
     def _is_enough(self, group: Group) -> bool:
-        """A rollout with none to be compared to teaches nothing."""
-        return len(group.traces) >= min(2, self._settings.group_size)
+        """A lone rollout has none to be compared to, and a stop spares only the quick ones."""
+        size = self._settings.group_size
+        return len(group.traces) >= (size if self._stopped else min(2, size))
+
+    def _check_labels(self, group: Group) -> None:
+        if self._told_of_labels or self._held or self._weights_unknown:
+            return
+        newest = max((trace.versions[1] for trace in group.traces if trace.versions), default=0)
+        if newest > self._schedule.version:
+            self._told_of_labels = True
+            self._host.warn(
+                f"the model server sampled with version {newest}, and the pool was last told of "
+                f"{self._schedule.version}, so max_staleness cannot be enforced. Change the "
+                "weights in pool.updating(version=...), with the number that the server gets."
+            )
 
     def _is_stale(self, group: Group) -> bool:
         """A server's own labels may be older than the version at which a group started."""
@@ -223,12 +242,14 @@ class BatchCore:
     def _judge(self, group: Group) -> None:
         keep = varied if self._settings.keep == "varied" else self._settings.keep
         if not self._is_enough(group):
-            self._lose(group, group.lost_to, again=group.server_away or self._weights_unknown)
+            again = group.blameless or self._weights_unknown or self._stopped
+            self._lose(group, group.lost_to, again)
         elif self._is_stale(group):
             self._lose(group, "stale", again=True)
         elif keep is not None and not keep(list(group.traces)):
             self._lose(group, "filtered", again=False)
         else:
+            self._check_labels(group)
             group.advantages = estimate(group.traces, self._settings.advantages)
             self._schedule.finish(group)
             self._host.forget(group)

@@ -47,9 +47,9 @@ class Schedule(Generic[G]):
     def is_stale(self, version: int) -> bool:
         return self._max_staleness is not None and self.version - version > self._max_staleness
 
-    def move_to(self, version: int) -> list[G]:
-        """Returns the groups that can no longer be used. Going back discards weights."""
-        rolled_back, self.version = version < self.version, version
+    def move_to(self, version: int, rolled_back: bool) -> list[G]:
+        """Returns the groups that can no longer be used."""
+        self.version = version
         if rolled_back:
             self._last_taken_at = None
         return [g for g, at in self.groups.items() if rolled_back or self.is_stale(at.started_at)]

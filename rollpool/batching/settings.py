@@ -1,5 +1,6 @@
 """What one call of `batches` asks for."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -72,6 +73,10 @@ class Settings:
             raise UsageError(f"oversample must be a number from 1, not {self.oversample!r}")
         _check_choice("advantages", self.advantages, list(ESTIMATORS))
         _check_choice("keep", self.keep, ["varied", None])
+        if not isinstance(self.shuffle, bool):
+            raise UsageError(f"shuffle must be True or False, not {self.shuffle!r}")
+        if self.agent.policy_version is not None:
+            raise UsageError("policy_version is for evaluations. Batches have max_staleness.")
         if self.keep == "varied" and self.group_size == 1:
             raise UsageError("keep='varied' would drop every group of one. Raise group_size.")
 
@@ -113,6 +118,8 @@ def _sources(tasksets: Tasksets, agent: Agent) -> list[Source]:
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+    if inspect.iscoroutinefunction(value):
+        raise UsageError(f"{name} must be a plain function, not an async one")
     if not callable(value) and value not in choices:
         listed = ", ".join(map(repr, choices))
         raise UsageError(f"{name} must be {listed} or a function, not {value!r}")

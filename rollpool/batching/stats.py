@@ -12,8 +12,9 @@ Reason = Literal["filtered", "stale", "error", "unfit", "cancelled"]
 
 
 def length(trace: Trace) -> int:
-    """The tokens that its model wrote."""
-    return sum(call.completion_tokens for call in trace.calls if call.trainable)
+    """The tokens that the trained model wrote, in all of its seats."""
+    calls = (call for seat in (trace, *trace.seats.values()) for call in seat.calls)
+    return sum(call.completion_tokens for call in calls if call.trainable)
 
 
 class Tally:

@@ -156,7 +156,15 @@ class BatchStream:
     def _resume_version(self, saved: int | None) -> None:
         """A trainer that has made an update has said for itself which weights are served."""
         policy = self._policy
-        if saved is None or policy.updated or policy.held or policy.version == saved:
+        if saved is None or policy.held or policy.version == saved:
+            return
+        if policy.updated:
+            if saved <= policy.previous_version < policy.version:
+                self.warn(
+                    f"this state was saved at version {saved}, and the servers have gone on to "
+                    f"{policy.version}. If the trainer has discarded those weights, first load "
+                    f"the restored ones, in pool.updating(version={saved})."
+                )
             return
         if policy.version or not policy.known:
             raise UsageError(

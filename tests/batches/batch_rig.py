@@ -16,8 +16,8 @@ from support.quiz import Quiz
 AGENT = rp.Agent(model="m", base_url="http://127.0.0.1:1/v1")
 
 
-def settings(tasksets=None, groups=4, group_size=2, **options):
-    return make_settings(tasksets or Quiz(size=40), AGENT, groups, group_size, options)
+def settings(tasksets=None, groups=4, group_size=2, agent=AGENT, **options):
+    return make_settings(tasksets or Quiz(size=40), agent, groups, group_size, options)
 
 
 def cards(settings, state=None):
@@ -30,6 +30,8 @@ def places(batch):
 
 class Rig:
     """A rollout takes as long as it has tokens, and that number has a long tail."""
+
+    unfit = None
 
     def __init__(self, settings, seed=0, stored=None, version=0, failing=0.0, lag=0):
         state = read_state(stored, settings) if stored else first_state(settings)
@@ -75,8 +77,8 @@ class Rig:
             error=Failure("tool", "the sandbox died") if failed else None,
             reward=None if failed else float(self.random.random() < 0.5),
             calls=[SimpleNamespace(completion_tokens=tokens, trainable=True)],
-            versions=(self.version - self.lag, self.version),
-            unfit=None,
+            versions=(self.version - self.lag,) * 2,
+            unfit=self.unfit,
             seat="main",
             seats={},
             rewards={},

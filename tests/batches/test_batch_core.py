@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import random
@@ -5,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from batch_rig import Rig, cards, places, settings
+from batch_rig import AGENT, Rig, cards, places, settings
 
 import rollpool as rp
 from rollpool.batching.advantages import ESTIMATORS
@@ -152,6 +153,48 @@ def test_it_raises_when_no_usable_group_can_come(taskset, options, rig, reason):
         Rig(settings(taskset, **options), **rig).next()
 
 
+@pytest.mark.parametrize("fault", ["errors", "filter"])
+def test_it_raises_when_half_a_batch_is_ready_and_the_rest_cannot_come(fault):
+    kept = []
+
+    def keep(traces):
+        rig.failing = fault == "errors"
+        kept.append(traces)
+        return len(kept) == 1
+
+    rig = Rig(settings(Endless(), keep=keep))
+    with pytest.raises(rp.PoolError, match="no usable group"):
+        rig.next()
+
+
+def test_what_a_failed_update_may_have_sampled_goes_with_its_weights():
+    rig = Rig(settings(max_staleness=3), version=5)
+    rig.next()
+    before = {trace.id for trace in rig.played}
+    rig.core.on_policy(5, False, False)
+    rig.train(1000, versions=0)
+
+    assert not before & {trace.id for batch in rig.batches() for trace in batch.traces}
+
+
+def test_a_task_is_not_passed_over_because_its_version_was_unknown():
+    rig = Rig(settings(Quiz(size=8), replacements=0))
+    rig.unfit = "unknown_version"
+    while len(rig.played) < 8:
+        rig.train(0, versions=0)
+    rig.unfit = None
+
+    assert sorted(index for batch in rig.batches() for *_, index in places(batch)) == [*range(8)]
+
+
+def test_a_server_whose_versions_the_pool_was_never_told_of_is_pointed_out():
+    rig = Rig(settings(max_staleness=1), lag=-3)
+    list(rig.batches(versions=lambda: 0))
+
+    [warning] = rig.warnings
+    assert "version 3" in warning and "pool.updating" in warning
+
+
 def test_asking_again_after_giving_up_tries_again():
     rig = Rig(settings(Endless()), failing=1)
     with pytest.raises(rp.PoolError):
@@ -234,6 +277,9 @@ def test_new_weights_start_the_mix_afresh_without_a_burst():
         ({"oversample": 0.5}, "oversample must be"),
         ({"advantages": "median"}, "'mean', 'zscore'"),
         ({"keep": "varied", "group_size": 1}, "every group of one"),
+        ({"keep": asyncio.sleep}, "keep must be a plain function"),
+        ({"shuffle": "no"}, "shuffle must be"),
+        ({"agent": AGENT.model_copy(update={"policy_version": 0})}, "max_staleness"),
         ({"tasksets": [(Quiz(), 0)]}, "weight of Quiz"),
         ({"tasksets": Quiz}, "instance of an rp.Taskset"),
         ({"tasksets": Quiz(size=0)}, "Quiz has no tasks"),

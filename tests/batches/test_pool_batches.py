@@ -171,15 +171,30 @@ def test_leaving_the_loop_cancels_what_is_under_way(pool, model):
     wait_until(lambda: not gate.waiting and is_idle(pool))
 
 
-def test_cancelling_the_run_ends_the_batches(pool, model):
+def test_cancelling_the_run_ends_the_batches_and_what_was_cut_short_stays_owed(pool, model):
     gate = model.gate()
-    model.script = lambda request: gate.wait() if index(request) else "42"
-    options = {"groups": 1, "group_size": 2, "max_staleness": 2, "concurrency": 3}
-    batches = pool.batches(Quiz(size=99), model.agent(), **options)
+    model.script = lambda r: gate.wait() if index(r) and slot(r) == "2" else "42"
+    options = {"groups": 1, "group_size": 3, "max_staleness": 2, "concurrency": 1}
+    batches = pool.batches(Quiz(size=5), model.agent(), **options)
     next(batches)
+    wait_until(lambda: gate.waiting)
     pool.cancel()
-
     assert list(batches) == []
+
+    model.script = lambda request: "42"
+    batches.load_state_dict(batches.state_dict())
+    assert sorted(i for batch in batches for i in indexes(batch)) == [1, 2, 3, 4]
+
+
+def test_a_restore_that_leaves_later_weights_in_the_servers_is_pointed_out(pool, model, capfd):
+    batches = pool.batches(Quiz(), model.agent(), groups=1, group_size=1)
+    state = batches.state_dict()
+    with pool.updating(version=1):
+        pass
+    batches.load_state_dict(state)
+    next(batches)
+
+    assert "the servers have gone on to 1" in capfd.readouterr().err
 
 
 def test_a_restore_discards_what_later_weights_sampled_and_plays_those_tasks_again(pool, model):
@@ -226,7 +241,7 @@ async def test_an_async_trainer_resumes_in_a_new_pool_at_the_saved_version(pool,
     assert {trace.versions for trace in batch.traces} == {(7, 7)}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_killed_trainer_of_a_named_run_leaves_its_successor_nothing_of_later_weights(
     cluster, model
 ):
