@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rollpool_episode import tokenlog
 from rollpool_episode.tokenlog import ID_BYTES, UNKNOWN
 from rollpool_protocol.errors import UsageError
-from rollpool_protocol.events import Sampled
+from rollpool_protocol.events import NO_CALL, Sampled
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -58,8 +58,9 @@ class Samples(list[Sample]):
 class _Segment:
     """Calls of which each one's prompt begins with the prompt and reply of the one before."""
 
-    ids: bytes
+    ids: bytearray
     calls: list[Sampled]
+    last: int = NO_CALL  # The last one's place among the trace's calls.
 
     def fields(self, lookup: tokenlog.Lookup) -> dict[str, Any]:
         size = len(self.ids) // ID_BYTES
@@ -73,7 +74,7 @@ class _Segment:
                 versions[start : start + count] = [version] * count
                 start += count
         return {
-            "token_ids": tokenlog.unpack("i", self.ids),
+            "token_ids": tokenlog.unpack("i", bytes(self.ids)),
             "loss_mask": mask,
             "logprobs": logprobs,
             "versions": versions,
@@ -140,15 +141,22 @@ def _trained(side: "Trace") -> list[Sampled | None]:
 def _segments(side: "Trace") -> list[_Segment]:
     """Each call is in exactly one segment, so each sampled token is trained on once."""
     found: list[_Segment] = []
-    for call in _trained(side):
-        if call is None or not call.ids:
+    by_last_call: dict[int, _Segment] = {}
+    for place, (record, call) in enumerate(zip(side.calls, side._sampled, strict=True)):
+        if not (record.trainable and call and call.ids):
             continue
-        whole = tokenlog.sequence(call, side._sampled.__getitem__)
-        prompt = whole[: -len(call.ids)]
-        extended = [segment for segment in found if prompt.startswith(segment.ids)]
-        if segment := max(extended, key=lambda segment: len(segment.ids), default=None):
-            segment.ids = whole
-            segment.calls.append(call)
+        segment = by_last_call.get(call.base)
+        if segment and call.shared * ID_BYTES == len(segment.ids):
+            segment.ids += call.added + call.ids  # The usual case, which costs only what it adds.
         else:
-            found.append(_Segment(whole, [call]))
+            whole = tokenlog.sequence(call, side._sampled.__getitem__)
+            prompt = whole[: -len(call.ids)]
+            extended = [segment for segment in found if prompt.startswith(segment.ids)]
+            segment = max(extended, key=lambda segment: len(segment.ids), default=None)
+            if segment is None:
+                found.append(segment := _Segment(bytearray(), []))
+            segment.ids[:] = whole
+        segment.calls.append(call)
+        by_last_call.pop(segment.last, None)
+        by_last_call[place], segment.last = segment, place
     return found

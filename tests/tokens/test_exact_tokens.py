@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 import rollpool as rp
+from rollpool_episode import tokenlog
 from rollpool_episode.tracefile import encode_line
 from support.agents import Doubling, steps
 from support.model import calls, completion, logprob, prompt_ids, refusal, reply_ids, with_tokens
@@ -88,10 +89,13 @@ def test_a_prompt_that_drops_earlier_reasoning_starts_a_new_sequence(pool, model
     assert list(map(trained, samples)) == [[90, 91, 10], [11, 12]]
 
 
-def test_each_id_of_a_long_episode_is_stored_once(pool, model):
+def test_each_id_of_a_long_episode_is_stored_and_read_once(pool, model, monkeypatch):
     model.script = steps(*[DOUBLE] * 30)
     trace = play(pool, model.agent(tokens=True), taskset=Doubling())
+    rebuilt, sequence = [], tokenlog.sequence
+    monkeypatch.setattr(tokenlog, "sequence", lambda *args: rebuilt.append(1) or sequence(*args))
     (sample,) = trace.samples()
+    assert len(rebuilt) == 1
     assert sample.token_ids == prompt_ids(trace.messages[:-1]) + reply_ids(trace.messages[-1])
     assert [n for c in trace.tokens for n in c.added_ids + c.sampled_ids] == sample.token_ids
 
