@@ -78,7 +78,7 @@ class PolicyState:
         return finished
 
     def note_agent(self, model: str, tokens: bool) -> None:
-        self._models[model] = tokens or self._models.get(model, False)
+        self._models = _with_agent(self._models, model, tokens)
         if self.serial and self._trained() != self._said.trained:
             self._say()
 
@@ -139,14 +139,17 @@ class PolicyState:
         self._notify()
 
     def _covers(self, agent: Agent) -> bool:
-        trained = self._trained()
-        joins = bool(agent.tokens) and not self._named
-        return agent.trainable is not False and (not trained or agent.model in trained or joins)
+        trained = self._trained(_with_agent(self._models, agent.model, bool(agent.tokens)))
+        return agent.trainable is not False and (not trained or agent.model in trained)
 
-    def _trained(self) -> tuple[str, ...]:
-        if not self._models and not self._named:
-            return self._said.trained
-        return self._named or tuple(sorted(m for m, tokens in self._models.items() if tokens))
+    def _trained(self, models: dict[str, bool] | None = None) -> tuple[str, ...]:
+        """Empty stands for all."""
+        if self._named or not (models := models or self._models):
+            return self._named or self._said.trained
+        asking = [model for model, tokens in models.items() if tokens]
+        if self._said.model is not None:  # The new name is not for a model that joins later.
+            return ((asking or list(models))[0],)
+        return tuple(sorted(asking))
 
     def _salt(self, label: int | str, wanted: bool = False) -> str | None:
         # A run that goes back to a checkpoint uses its numbers again, for other weights.
@@ -161,3 +164,10 @@ class PolicyState:
     def _notify(self) -> None:
         for listener in list(self.listeners):
             listener()
+
+
+def _with_agent(models: dict[str, bool], model: str, tokens: bool) -> dict[str, bool]:
+    """Those that ask for tokens stay in the order in which they first did."""
+    if model in models and models[model] >= tokens:
+        return models
+    return {name: asks for name, asks in models.items() if name != model} | {model: tokens}

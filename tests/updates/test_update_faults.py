@@ -12,7 +12,7 @@ from weights_kit import Engine, labels, run_status, start
 import rollpool as rp
 from support.processes import wait_until
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 TRAINER = """
 import sys

@@ -140,7 +140,19 @@ def test_agent_says_which_model_is_trained(pool, model):
     assert [request.body["model"] for request in model.requests[-2:]] == ["m-1", "teacher"]
 
 
-@pytest.mark.heavy
+@pytest.mark.parametrize("tokens", [True, False])
+def test_a_model_that_joins_the_run_later_does_not_get_the_trained_one_s_name(pool, model, tokens):
+    Engine(model)
+    start(pool, model.agent(tokens=tokens)).result(60)
+    for version in (1, 2):
+        with pool.updating(version=version, model=f"lora-{version}"):
+            pass
+        for name in ("baseline", "m"):
+            start(pool, model.agent(model=name, tokens=tokens)).result(60)
+        assert [r.body["model"] for r in model.requests[-2:]] == ["baseline", f"lora-{version}"]
+
+
+@pytest.mark.slow
 def test_a_wait_for_weights_uses_none_of_the_time_budget(pool, model):
     Engine(model)
     with pool.updating(version=1):
@@ -259,6 +271,36 @@ def test_an_evaluation_that_insists_on_one_version_never_mixes_two(pool, model):
     with pytest.raises(rp.PoolError, match="insists on policy_version=3, and version 4"):
         list(pool.run(Walk(), agent))
     assert len(model.requests) == made
+
+
+def test_an_update_lets_an_evaluation_of_the_present_version_finish(pool, model):
+    engine, agent = Engine(model, turns=2), model.agent(tokens=True, policy_version=0)
+    evaluation = pool.run(Walk(size=9), agent, concurrency=2)
+    traces = [next(evaluation)]  # The rest is read by the thread that makes the update.
+    future = start(pool, agent)
+    with pool.updating(version=1):
+        engine.weights = 1
+    traces += [future.result(60), *evaluation]
+    assert [labels(trace) for trace in traces] == [[(0, 0), (0, 0)]] * 10
+
+
+def test_an_update_waits_for_an_evaluation_no_longer_than_it_is_told(pool, model):
+    engine = Engine(model, turns=2, hold=lambda request: True)
+    future = start(pool, model.agent(policy_version=0))
+    wait_until(lambda: engine.gate.waiting)
+    with pool.updating(version=1, wait=0.05):
+        engine.gate.open()
+    assert future.result(60).error.code == "policy_version"
+
+
+def test_waiting_inside_the_block_for_a_rollout_that_it_holds_is_an_error(pool, model):
+    with pool.updating(version=1):
+        future = start(pool, model.agent())
+        for wait in future.result, pool.run(Quiz(), model.agent()).__next__:
+            with pytest.raises(rp.UsageError, match="Leave the block first"):
+                wait()
+        assert next(pool.run(Quiz(), model.agent(trainable=False))).reward == 1
+    assert future.result().reward == 1
 
 
 def test_without_a_trainer_the_server_s_labels_are_what_is_insisted_on(pool, model):
