@@ -58,7 +58,9 @@ def amended(own: Outcome, rollout_index: int, verdict: Outcome) -> Outcome:
         ending = {"status": verdict.status, "stop_reason": verdict.stop_reason}
         return msgspec.structs.replace(own, **ending, error=verdict.error, reward=None, rewards={})
     own, seats = _with(own, _key(rollout_index, MAIN), verdict), dict(own.seats)
-    for key in verdict.metrics:
+    for key, value in verdict.metrics.items():
+        if key.startswith(prefix := f"{rollout_index}/"):  # A metric, from an adapter's rubric.
+            own.metrics = own.metrics | {key.removeprefix(prefix): value}
         index, _, seat = key.partition(" ")
         if seat and index == str(rollout_index):
             seats[seat] = _with(seats.get(seat) or SeatOutcome("completed", ROOT), key, verdict)
