@@ -6,6 +6,7 @@ import enum
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from rollpool_broker import history
 from rollpool_broker.meter import Meter
 from rollpool_protocol import wire
 from rollpool_protocol.history import Digest, Step, Story, WireSpan
@@ -83,12 +84,14 @@ class Rollout:
     queue: Queue | None = None
     # The rest is for the history.
     steps: list[Step] = field(default_factory=list)
+    queued_at: float | None = None
     since: float = 0.0  # When it was last queued or leased.
     worker: str = ""
     queue_s: float = 0.0
     lost_s: float = 0.0
     span: WireSpan | None = None
     story: Story | None = None
+    record: history.Record | None = None
 
 
 Queue = OrderedDict[int, Rollout]
