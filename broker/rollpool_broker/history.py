@@ -6,9 +6,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import astuple, replace
 
-from rollpool_protocol.history import Digest, Happening, Mark, Moment, Step, Story, Totals, WireSpan
+from rollpool_protocol.history import (
+    Digest,
+    Happening,
+    Mark,
+    Moment,
+    Span,
+    Step,
+    Story,
+    Totals,
+    WireSpan,
+)
 from rollpool_protocol.text import shorten
 
 if TYPE_CHECKING:
@@ -21,12 +32,43 @@ _MOST_KINDS = 32
 _UNTOLD = Digest("unknown")
 
 
+class Record(msgspec.Struct, gc=False):
+    """A rollout that has ended. Most take the usual steps, which are spelled out only if asked."""
+
+    run: str
+    id: str
+    group_id: str
+    attempts: int
+    steps: list[Step] | None
+    digest: Digest | None = None
+    span: WireSpan | None = None
+    released_at: float | None = None
+
+    def story(self) -> Story:
+        steps, digest, span = list(self.steps or ()), self.digest, self.span
+        if not steps and digest is not None and span is not None:
+            steps = [
+                Step(span.queued_at, "queued"),
+                Step(span.started_at, "leased", span.worker),
+                Step(span.ended_at, "finished", digest.status),
+                Step(span.ended_at, "delivered"),
+            ]
+        if self.released_at is not None:
+            steps.append(Step(self.released_at, "released"))
+        story = Story(self.run, self.id, self.group_id, steps, self.attempts)
+        if digest is not None:
+            story.status, story.error_kind = digest.status, digest.error_kind
+            story.reward, story.tokens = digest.reward, digest.tokens
+            story.span = span and Span(*astuple(span))
+        return story
+
+
 class History:
     def __init__(self) -> None:
         self.now = 0.0  # Since 1970.
         self.epoch = 0.0  # What makes the core's time that.
-        self.stories: deque[Story] = deque(maxlen=_STORIES)  # In the order in which they ended.
-        self.ended = 0  # Stories ever added, so that a reader can ask for the new ones.
+        self.records: deque[Record] = deque(maxlen=_STORIES)  # In the order in which they ended.
+        self.ended = 0  # Records ever added, so that a reader can ask for the new ones.
         self.moments: deque[Moment] = deque(maxlen=_MOMENTS)
         self.marks: deque[Mark] = deque(maxlen=_MARKS)
         self.totals = Totals(dict.fromkeys(_STATUSES, 0))
@@ -35,18 +77,18 @@ class History:
         self._before: tuple[float, Totals] | None = None
 
     def queued(self, rollout: Rollout) -> None:
-        steps = rollout.steps
-        if len(steps) > _STEPS:
-            del steps[1 : _STEPS // 2]
-        steps.append(Step(self.now, "queued"))
+        if rollout.queued_at is None:
+            rollout.queued_at = self.now
+        else:
+            self.note(rollout, "queued")
         rollout.since = self.now
 
     def leased(self, rollout: Rollout, worker: str) -> None:
-        rollout.steps.append(Step(self.now, "leased", worker))
+        if rollout.steps:
+            self.note(rollout, "leased", worker)
+            self.totals.retries += rollout.attempts > 1
         rollout.queue_s += self.now - rollout.since
         rollout.since, rollout.worker = self.now, worker
-        if rollout.attempts > 1:
-            self.totals.retries += 1
 
     def interrupted(self, rollout: Rollout, what: Happening, why: str) -> None:
         self.note(rollout, what, shorten(why, _LONGEST_DETAIL))
@@ -55,20 +97,30 @@ class History:
         rollout.worker = ""
 
     def note(self, rollout: Rollout, what: Happening, detail: str = "") -> None:
-        if len(rollout.steps) < 2 * _STEPS:
-            rollout.steps.append(Step(self.now, what, detail))
+        """From its first unusual step on, a rollout has all its steps written down."""
+        if not (steps := rollout.steps):
+            steps = rollout.steps = story_so_far(rollout).steps
+            if rollout.record is not None:
+                rollout.record.steps = steps
+            if rollout.queued_at is None:
+                rollout.queued_at = self.now
+        elif len(steps) >= _STEPS:
+            del steps[1 : _STEPS // 2]
+        steps.append(Step(self.now, what, detail))
 
     def finished(self, rollout: Rollout, digest: Digest | None) -> None:
-        digest, now, task = digest or _UNTOLD, self.now, rollout.task
+        digest, now, task, run = digest or _UNTOLD, self.now, rollout.task, rollout.job.run
         if digest.replayed_calls:
             self.note(rollout, "replayed", f"{digest.replayed_calls} of its model calls")
             self.totals.replayed_calls += digest.replayed_calls
-        rollout.steps.append(Step(now, "finished", digest.status))
-        if rollout.worker:
+        if rollout.steps or not (rollout.worker and rollout.wanted and run.attached):
+            self.note(rollout, "finished", digest.status)
+        if rollout.worker and rollout.queued_at is not None:
             told_s = digest.setup_s + digest.model_s + digest.tools_s + digest.scoring_s
+            untold_s = now - rollout.since - told_s
             rollout.span = WireSpan(
                 rollout.worker,
-                rollout.steps[0].at,
+                rollout.queued_at,
                 rollout.since,
                 now,
                 rollout.queue_s,
@@ -76,33 +128,29 @@ class History:
                 digest.model_s,
                 digest.tools_s,
                 digest.scoring_s,
-                max(0.0, now - rollout.since - told_s) + rollout.lost_s,
+                rollout.lost_s + untold_s if untold_s > 0 else rollout.lost_s,
                 digest.held_s,
                 digest.worker_busy,
             )
-        is_rollout = task.rollout_index >= 0  # Or else the step that scores a group.
-        rollout.story = Story(
-            rollout.job.run.name,
-            task.id,
-            task.group_id,
-            rollout.steps,
-            rollout.attempts,
-            digest.status,
-            digest.error_kind,
-            digest.reward if is_rollout else None,
-            digest.tokens,
-            rollout.span,
+        if task.rollout_index < 0:  # The step that scores a group.
+            digest.reward = None
+        rollout.record = Record(
+            run.name, task.id, task.group_id, rollout.attempts, rollout.steps, digest, rollout.span
         )
-        self._keep(rollout.story)
-        if is_rollout:
+        self.records.append(rollout.record)
+        self.ended += 1
+        if task.rollout_index >= 0:
             self._count(digest)
             for watcher in self.watchers:
                 watcher(rollout)
 
     def released(self, rollout: Rollout) -> None:
-        rollout.steps.append(Step(self.now, "released"))
-        if rollout.story is None:
-            self._keep(story_so_far(rollout))
+        if (record := rollout.record) is None:
+            story = story_so_far(rollout)
+            record = Record(story.run, story.id, story.group_id, story.attempts, story.steps)
+            self.records.append(record)
+            self.ended += 1
+        record.released_at = self.now
 
     def mark(self, what: Any, subject: str, detail: str = "") -> None:
         self.marks.append(Mark(self.now, what, subject, shorten(detail, _LONGEST_DETAIL)))
@@ -130,10 +178,6 @@ class History:
         totals = self.totals
         return replace(totals, statuses=dict(totals.statuses), errors=dict(totals.errors))
 
-    def _keep(self, story: Story) -> None:
-        self.stories.append(story)
-        self.ended += 1
-
     def _count(self, digest: Digest) -> None:
         totals, kind = self.totals, digest.error_kind
         if digest.status in totals.statuses:
@@ -147,5 +191,11 @@ class History:
 
 
 def story_so_far(rollout: Rollout) -> Story:
-    task = rollout.task
-    return Story(rollout.job.run.name, task.id, task.group_id, rollout.steps, rollout.attempts)
+    if rollout.record is not None:
+        return rollout.record.story()
+    task, steps = rollout.task, list(rollout.steps or ())
+    if not steps and rollout.queued_at is not None:
+        steps.append(Step(rollout.queued_at, "queued"))
+        if rollout.worker:
+            steps.append(Step(rollout.since, "leased", rollout.worker))
+    return Story(rollout.job.run.name, task.id, task.group_id, steps, rollout.attempts)

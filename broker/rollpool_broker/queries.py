@@ -4,9 +4,9 @@ import heapq
 import itertools
 from collections.abc import Iterator
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from rollpool_broker.history import story_so_far
+from rollpool_broker.history import Record, story_so_far
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.spool import Spilled
 from rollpool_broker.state import Lease, Stage
@@ -22,23 +22,23 @@ _PACE_MOMENTS = 10
 def stories_since(ledger: Ledger, ended: int, most: int = 1000) -> list[Story]:
     """The last `most` of those that have ended since `history.ended` had this value."""
     count = max(0, min(most, ledger.history.ended - ended))
-    newest = itertools.islice(reversed(ledger.history.stories), count)
-    return [_copied(story) for story in newest][::-1]
+    newest = itertools.islice(reversed(ledger.history.records), count)
+    return [record.story() for record in newest][::-1]
 
 
 def stories_of(ledger: Ledger, id: str) -> list[Story]:
     """Oldest first. Runs may share an id, and one run may use it again."""
-    found = [story for story in ledger.history.stories if story.id == id]
+    ended = [record for record in ledger.history.records if record.id == id]
+    found = [record.story() for record in ended[-_MOST_NAMESAKES:]]
     for run in ledger.runs.values():
-        if (rollout := run.rollouts.get(id)) is None or any(s is rollout.story for s in found):
+        if (rollout := run.rollouts.get(id)) is None or any(r is rollout.record for r in ended):
             continue
-        story = rollout.story or story_so_far(rollout)
+        found.append(story := story_so_far(rollout))
         if rollout.lease is not None:
             story.stage = _stage(rollout.lease)
         elif rollout.stage is not Stage.DONE:
             story.stage = rollout.stage.name.lower()
-        found.append(story)
-    return [_copied(story) for story in found[-_MOST_NAMESAKES:]]
+    return found
 
 
 def oldest(ledger: Ledger, most: int = 20) -> list[Running]:
@@ -88,26 +88,19 @@ def bottleneck(ledger: Ledger) -> Bottleneck | None:
     if not recent:
         return None
     now = ledger.history.now
-    unread_s = sum(
-        (story.steps[-1].at if story.steps[-1].what == "released" else now) - span.ended_at
-        for story, span in recent
-    )
+    unread_s = sum((record.released_at or now) - span.ended_at for record, span in recent)
     return diagnose([span for _, span in recent], unread_s=unread_s / len(recent))
 
 
-def _recent(ledger: Ledger) -> Iterator[tuple[Story, Span]]:
+def _recent(ledger: Ledger) -> Iterator[tuple[Record, Span]]:
     history, reach_s = ledger.history, _JUDGED_S
-    for story in itertools.islice(reversed(history.stories), _JUDGED_ROLLOUTS):
-        if (span := story.span) is not None:
+    for record in itertools.islice(reversed(history.records), _JUDGED_ROLLOUTS):
+        if (span := record.span) is not None:
             reach_s = max(reach_s, _JUDGED_LIFETIMES * (span.ended_at - span.started_at))
             if span.ended_at < history.now - reach_s:
                 return
-            yield story, span
+            yield record, span
 
 
 def _stage(lease: Lease) -> str:
     return lease.worker.stages.get(lease.id, "running")
-
-
-def _copied(story: Story) -> Story:
-    return replace(story, steps=story.steps[:], span=story.span and Span(*astuple(story.span)))

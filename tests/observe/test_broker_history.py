@@ -81,11 +81,11 @@ def test_the_history_is_bounded(monkeypatch):
         finish(rig, "first", assign, Digest("ok"))
         rig.advance(1)
     assert [story.id for story in queries.stories_since(ledger, 28)] == ["28", "29"]
-    assert len(ledger.history.stories) == len(ledger.history.moments) == 10
+    assert len(ledger.history.records) == len(ledger.history.moments) == 10
     assert queries.pace(ledger).finished == 10
 
     rig.say("first", wire.Grant(0))
     for _ in range(50):
         rig.submit("again")
         rig.say("client", wire.Park("again"))
-    assert len(queries.stories_of(ledger, "again")[0].steps) < 20
+    assert len(queries.stories_of(ledger, "again")[0].steps) <= 10
