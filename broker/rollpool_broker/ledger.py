@@ -181,7 +181,7 @@ class Ledger:
     def deliver(self, rollout: Rollout) -> None:
         if rollout.wanted:
             trace = wire.WireTrace(rollout.task.ticket, rollout.attempts, rollout.log, rollout.span)
-            if rollout.job.run.attached:
+            if rollout.steps and rollout.job.run.attached:
                 self.history.note(rollout, "delivered")
             self.tell_client(rollout.job.run, trace)
 

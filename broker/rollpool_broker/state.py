@@ -6,7 +6,7 @@ import enum
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from rollpool_broker import history
+from rollpool_broker.history import Record, story_so_far
 from rollpool_broker.meter import Meter
 from rollpool_protocol import wire
 from rollpool_protocol.history import Digest, Step, Story, WireSpan
@@ -83,15 +83,18 @@ class Rollout:
     lease: Lease | None = None
     queue: Queue | None = None
     # The rest is for the history.
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step] | None = None  # Until it leaves the usual way.
     queued_at: float | None = None
     since: float = 0.0  # When it was last queued or leased.
     worker: str = ""
     queue_s: float = 0.0
     lost_s: float = 0.0
     span: WireSpan | None = None
-    story: Story | None = None
-    record: history.Record | None = None
+    record: Record | None = None
+
+    @property
+    def story(self) -> Story:
+        return story_so_far(self)
 
 
 Queue = OrderedDict[int, Rollout]
