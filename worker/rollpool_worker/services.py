@@ -41,6 +41,7 @@ class Services:
         # Bound now, so that the port is ours. The server behind it loads when first needed.
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._interception: asyncio.Task[InterceptionServer] | None = None
+        self.sdk_client: asyncio.Task[Any] | None = None  # For users' harnesses.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.get_running_loop()
 
@@ -89,6 +90,8 @@ class Services:
         """For a process that outlives its rollouts. A worker just exits."""
         self.subprocesses.close()
         self.fleet.close()
+        if self.sdk_client is not None:
+            await (await self.sdk_client).close()
         if self._interception is not None:
             await (await self._interception).close()
         self.listener.close()

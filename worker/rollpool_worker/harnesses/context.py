@@ -33,8 +33,9 @@ class Context:
         if (loop := running_loop()) is None:
             return sdk.blocking_client(self.base_url).with_options(api_key=self.api_key)
         # A connection belongs to one loop, and a `def run` may have started its own.
-        make = sdk.async_client if loop is self._errands.loop else sdk.new_async_client
-        return make(self.base_url).with_options(api_key=self.api_key)
+        if loop is self._errands.loop and (shared := self._play.services.sdk_client) is not None:
+            return shared.result().with_options(api_key=self.api_key)
+        return sdk.new_async_client(self.base_url).with_options(api_key=self.api_key)
 
     def call_tool(self, tool_call_id: str) -> Any:
         return self._errands.run(partial(self._call_tool, tool_call_id))

@@ -13,7 +13,6 @@ from rollpool_worker.rollout.play import Play
 
 # A harness that has been refused a call gets this long to wind up, and is then ended.
 _GRACE_S = 3.0
-_clients: dict[str, asyncio.Task[None]] = {}
 
 
 async def play_with(harness: Harness, play: Play, opening: list[Message]) -> None:
@@ -23,9 +22,9 @@ async def play_with(harness: Harness, play: Play, opening: list[Message]) -> Non
         server = await services.interception()
         url = server.base_url
         if type(harness).run is not Command.run:  # A program needs no client, and that is big.
-            if url not in _clients:
-                _clients[url] = services.spawn(asyncio.to_thread(_load_client, url))
-            await asyncio.shield(_clients[url])
+            if services.sdk_client is None:
+                services.sdk_client = services.spawn(asyncio.to_thread(_load_client, url))
+            await asyncio.shield(services.sdk_client)
     finally:
         scope.resume()
     loop = asyncio.get_running_loop()
@@ -44,5 +43,5 @@ def _end(scope: Scope) -> None:
         scope.expire()
 
 
-def _load_client(url: str) -> None:
-    import_module("rollpool_worker.harnesses.sdk").async_client(url)
+def _load_client(url: str) -> object:
+    return import_module("rollpool_worker.harnesses.sdk").new_async_client(url)

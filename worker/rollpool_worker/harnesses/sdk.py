@@ -17,9 +17,6 @@ def new_async_client(base_url: str) -> openai.AsyncOpenAI:
     return client
 
 
-async_client = cache(new_async_client)
-
-
 @cache
 def blocking_client(base_url: str) -> openai.OpenAI:
     http = openai.DefaultHttpxClient(limits=_LIMITS, trust_env=False)
