@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from namespaces import HUB, Network
+from bad_network import HUB, Network
 
 import rollpool as rp
 from rollpool_protocol import keys
