@@ -30,6 +30,7 @@ PREFIXES = {
     "harbor": "rollpool.adapters.harbor:Harbor",
     "openenv": "rollpool.adapters.openenv:OpenEnv",
     "textarena": "rollpool.adapters.textarena:TextArena",
+    "verifiers": "rollpool.adapters.verifiers:Verifiers",
 }
 
 
@@ -179,7 +180,7 @@ def _build(cls: type[Model], settings: dict[str, Any], label: str) -> Model:
     # An object of anything, such as a judge's sampling, would take "0.5" as text without complaint.
     for key in as_text:
         extended = any(other.startswith(f"{key}.") for other in settings)
-        if extended or "sampling" in key.split(".")[:-1]:
+        if extended or {"sampling", "args"}.intersection(key.split(".")[:-1]):
             values[key] = json_or_text(settings[key])
     while True:
         try:
