@@ -30,11 +30,8 @@ def debug(
     conversation, or a dict of any of them by seat. By default they are the task's `solution()`.
     `agent` are fields of an `rp.Agent`. If they name a `model`, it is called unless it has replies.
     """
-    player = (
-        Agent(**agent)
-        if "model" in agent
-        else Agent(model="scripted", **{**agent, "base_url": NOWHERE})
-    )
+    has_model = "model" in agent or "base_url" in agent
+    player = Agent(**agent) if has_model else Agent(model="scripted", base_url=NOWHERE, **agent)
     require_types(taskset, player)
 
     async def play() -> Trace:

@@ -167,7 +167,8 @@ def _pairs(param: click.Parameter, table: dict[str, Any], prefix: str = "") -> I
         elif param.name == "sandbox" and isinstance(value, list):
             yield f"{key}={','.join(map(_text, value))}"
         elif isinstance(value, str) and _is_read_as_json(param, prefix):
-            yield f"{prefix}{key}={value if options.json_or_text(value) == value else json.dumps(value)}"
+            is_plain = options.json_or_text(value) == value
+            yield f"{prefix}{key}={value if is_plain else json.dumps(value)}"
         else:
             yield f"{prefix}{key}={_text(value)}"
 
@@ -182,7 +183,7 @@ def _is_a_branch(key: str, table: dict[str, Any]) -> bool:
 
 
 def _is_read_as_json(param: click.Parameter, prefix: str) -> bool:
-    return param.name == "sampling" or "sampling" in prefix.split(".")
+    return param.name == "sampling" or bool({"sampling", "args"} & set(prefix.split(".")))
 
 
 def _text(value: object) -> str:

@@ -64,6 +64,15 @@ class Flags:
     rerun_errors: bool
     accept_changes: bool
 
+    def __post_init__(self) -> None:
+        for param in run.params:
+            value = getattr(self, str(param.name), None)
+            for item in value if isinstance(value, tuple) else [value]:
+                *key, text = item if isinstance(item, tuple) else [item]
+                if text == WITHHELD:
+                    flag = " ".join([max(param.opts, key=len), *key])
+                    raise UsageError(f"{flag} held a secret, and was not saved. Give it again.")
+
     def agent(self) -> Agent:
         if self.local and self.base_url:
             raise UsageError("--local serves the model itself, so leave out --base-url.")
@@ -156,10 +165,4 @@ class Flags:
 
 def flags_from(typed: Typed) -> Flags:
     """Converted and checked by `run`'s own options, whichever command they were given to."""
-    for param in run.params:
-        value = typed.get(str(param.name))
-        for text in value if isinstance(value, list) else [value]:
-            if isinstance(text, str) and text.endswith(WITHHELD):
-                flag = f"{max(param.opts, key=len)} {text.removesuffix(WITHHELD)}..."
-                raise UsageError(f"{flag} held a secret, and was not saved. Give it again.")
     return Flags(**run.make_context("run", [], default_map=typed).params)

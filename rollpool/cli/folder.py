@@ -25,7 +25,7 @@ from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
-CONFIG_FILE, _MANIFEST_FILE = "config.toml", "run.json"
+CONFIG_FILE, _MANIFEST_FILE = "resolved.toml", "run.json"
 # These say nothing about their task, so the same command tries it again.
 _NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
 _WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."

@@ -23,6 +23,7 @@ _OF_THE_SERVER = ("local", "api_key_env", "headers", "tokens")
 
 def without_model(typed: Typed) -> Flags:
     kept = {name: value for name, value in typed.items() if name not in _OF_THE_SERVER}
+    kept["others"] = [pair for pair in typed.get("others", ()) if not pair.startswith("tokens=")]
     return flags_from(kept | STAND_IN | {"base_url": [NOWHERE]})
 
 

@@ -25,8 +25,10 @@ from rollpool_protocol.text import printable, shorten
 from rollpool_worker.foreground.worker import Foreground
 
 _LARGEST, _MOST_REASONS = 20, 10
-# These decide where a replay stops. The traces have them even if there is no config.
-_LIMITS = (
+# The traces have these even if there is no config.
+_AS_PLAYED = (
+    "model",
+    "sampling",
     "max_turns",
     "max_tokens",
     "max_input_tokens",
@@ -52,7 +54,7 @@ def rescore_folder(source: Path, given: Typed, at_once: int, out: Path | None) -
         raise UsageError(f"there is no {saved} to name the taskset. Give TASKSET after DIR.")
     flags = without_model({"runtime": _runtime_of(first)} | typed)
     agent = flags.agent().model_copy(
-        update={n: first.agent[n] for n in _LIMITS if n in first.agent}
+        update={n: first.agent[n] for n in _AS_PLAYED if n in first.agent}
     )
     _require_same_harness(
         agent, first, chosen=saved.exists() or bool({"harness", "command"} & given.keys())

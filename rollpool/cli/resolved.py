@@ -1,4 +1,4 @@
-"""`config.toml` in a run's folder: every flag that the run had, and none of its secrets."""
+"""`resolved.toml` in a run's folder: every flag that the run had, and none of its secrets."""
 
 import json
 import os

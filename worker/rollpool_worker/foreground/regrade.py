@@ -12,7 +12,7 @@ from rollpool_episode.task import Task
 from rollpool_episode.trace import Trace
 from rollpool_episode.transcript import main_messages
 from rollpool_protocol import wire
-from rollpool_protocol.events import Outcome
+from rollpool_protocol.events import ROOT, Outcome, SeatOutcome
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.foreground.recording import Recording, alike
 from rollpool_worker.foreground.rehearsal import Rehearsal, as_reply, messages_in
@@ -33,7 +33,7 @@ _CUT_SHORT = ("time_budget", "token_budget", "context", "sandbox_limit")
 def needs_replay(job: Job) -> bool:
     """Whether anything that happens before scoring may reach a reward, but through the trace."""
     plan = job.plan
-    if plan.setup or plan.play or plan.finalize or plan.has_toolsets:
+    if plan.is_foreign or plan.setup or plan.play or plan.finalize or plan.has_toolsets:
         return True
     wanted = {kind for method in [*plan.rewards, *plan.metrics] for kind in method.wants.values()}
     tools = [mounted.tool for mounted in job.toolbox.tools.values()]
@@ -58,6 +58,15 @@ class Regrade(Rehearsal):
     def drifted(self) -> bool:
         return any(recording.drifted for recording in self._recordings.values())
 
+    @property
+    def outcome(self) -> Outcome:
+        """With the seats that only a replay would have asked, for their group rewards."""
+        outcome = super().outcome
+        for name, side in self.saved.seats.items():
+            if name in self.job.seats:
+                outcome.seats.setdefault(name, SeatOutcome(side.stop_reason, ROOT))
+        return outcome
+
     def trace(self, outcome: Outcome | None = None) -> Trace:
         return self.merged(super().trace(outcome))
 
@@ -65,7 +74,7 @@ class Regrade(Rehearsal):
         """The saved trace, with the grades and the judges of a fresh one."""
         trace = graded_as(self.saved, fresh)
         trace.artifacts = fresh.artifacts | self.saved.artifacts
-        trace.seats = {}
+        trace.seats, trace._carried = {}, fresh._carried
         for name in self.saved.seats | fresh.seats:
             before, now = self.saved.seats.get(name), fresh.seats.get(name)
             if now is not None and (before is None or name in self.judges):

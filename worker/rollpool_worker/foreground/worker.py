@@ -1,6 +1,5 @@
 """A worker for one caller, who hands it live objects and waits for each outcome."""
 
-import asyncio
 import itertools
 import secrets
 import signal

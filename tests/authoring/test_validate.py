@@ -1,0 +1,87 @@
+import pytest
+
+import rollpool as rp
+
+FLAWED = """
+class Q(rp.Task):
+    answer: str
+    reference: str | None
+
+    def setup(self):
+        if self.id == "broken":
+            raise KeyError("no such fixture")
+
+    @rp.reward(weight=2)
+    def exact(self, trace):
+        return 1 / len(trace.last_reply) if self.id == "fragile" else trace.last_reply == self.answer
+
+    def solution(self):
+        return self.reference
+
+class Qs(rp.Taskset[Q]):
+    def load(self):
+        rows = [("good", "a", "a"), ("wrong", "a", "b"), ("free", "", ""), ("none", "a", None),
+                ("broken", "a", "a"), ("fragile", "a", "a")]
+        return [Q(prompt="?", id=id, answer=a, reference=r) for id, a, r in rows]
+"""
+SCRIPTED = """
+class Job(rp.Task):
+    script: str | None
+
+    @rp.reward
+    async def made(self, runtime: rp.Runtime):
+        return (await runtime.run(["test", "-e", "made"])).exit_code == 0
+
+    async def solution(self, runtime: rp.Runtime):
+        if self.script is None:
+            raise NotImplementedError
+        await runtime.run(["sh", "-c", self.script])
+
+class Jobs(rp.Taskset[Job]):
+    def load(self):
+        return [Job(prompt="?", script=script) for script in ("touch made", "true", None)]
+"""
+
+
+def test_each_flaw_is_named_with_its_task(cli, source):
+    result = cli("validate", source(FLAWED))
+    assert result.exit_code == 1
+    for line in (
+        "task 1 (wrong): the solution scores 0 (exact 0)",
+        "task 2 (free): an empty answer scores 2 (exact 1)",
+        "task 4 (broken): setup ends in a task error",
+        "no such fixture",
+        "task 5 (fragile): an empty answer ends in a scoring error",
+        "1 task not fully checked: there is no solution()",
+        "Qs: 6 tasks: 4 failed",
+    ):
+        assert line in result.stdout
+    assert "task 0" not in result.stdout
+
+
+def test_a_solution_may_work_in_the_runtime(cli, source):
+    shown = cli("validate", source(SCRIPTED)).stdout
+    assert "task 1: the solution scores 0" in shown
+    assert all(part in shown for part in ("1 passed", "1 failed", "1 not fully checked"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["wordle", "alphabet-sort", "scratchpad", "reverse-text", "color-codeword", "arithmetic"],
+)
+def test_built_in_tasksets_pass(cli, name):
+    result = cli("validate", name, "-n", "3")
+    assert (result.exit_code, result.stdout) == (0, f"{name}: 3 tasks: 3 passed\n")
+
+
+def test_a_judge_is_called_only_if_one_is_given(cli, model):
+    assert "needs a model for the seat 'judge'" in cli("validate", "wiki-search").stdout
+    model.script = lambda request: '{"correct": true}'
+    judge = "--set=judge.model=j", f"--set=judge.base_url={model.url}"
+    assert "6 passed" in cli("validate", "wiki-search", *judge).stdout
+
+
+def test_a_load_that_raises_is_shown(cli, source):
+    name = source("class Qs(rp.Taskset):\n    def load(self):\n        yield 1 / 0")
+    with pytest.raises(rp.UsageError, match=r"(?s)loading tasks failed.*ZeroDivisionError"):
+        cli("validate", name)
