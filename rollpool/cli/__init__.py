@@ -6,6 +6,7 @@ import click
 
 from rollpool.cli.authoring import debug, init, rescore, validate
 from rollpool.cli.bench import bench
+from rollpool.cli.report import report
 from rollpool.cli.run import run
 from rollpool.cli.serve import serve
 from rollpool.cli.services import broker, drain, keygen, status, worker
@@ -27,6 +28,7 @@ from rollpool_protocol.text import encodable, printable
         status,
         top,
         show,
+        report,
         drain,
         keygen,
         bench,

@@ -113,7 +113,7 @@ def keygen(file: Path, worker_of: str | None) -> None:
     is_flag=True,
     help="Listen beyond loopback with no key. Whoever connects can run code on the workers.",
 )
-@http_flag.option("/healthz and /metrics")
+@http_flag.option("the live page, /healthz and /metrics")
 def broker(
     bind: str,
     http: str | None,

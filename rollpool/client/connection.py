@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,11 +37,12 @@ class Remote:
 
 
 class Connection:
-    def __init__(self, target: Remote | NodeSettings) -> None:
+    def __init__(self, target: Remote | NodeSettings, page: socket.socket | None = None) -> None:
+        """On `page`, a broker of the pool's own serves the live page."""
         self.error: Exception | None = None
         self.on_failure: set[Callable[[Exception], None]] = set()
         self.mailbox = Mailbox()
-        self._target = target
+        self._target, self._page = target, page
         self._loop = asyncio.get_running_loop()
         self._id = new_peer_id()
         self._patience_s = target.patience_s if isinstance(target, Remote) else PATIENCE_S
@@ -156,7 +158,7 @@ class Connection:
         if isinstance(self._target, Remote):
             self._address = self._target.address
         else:
-            self._embedded = Embedded(self._target)
+            self._embedded = Embedded(self._target, self._page)
             self._address = self._embedded.address
         key = self._target.key if isinstance(self._target, Remote) else None
         self._socket = DialSocket(self._address, self._id, key)

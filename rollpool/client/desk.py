@@ -1,6 +1,7 @@
 """What both kinds of pool do, on the event loop that holds the connection."""
 
 import asyncio
+import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -42,24 +43,36 @@ class Drawing(Protocol):
 
 
 class Desk:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, url: str | None = None) -> None:
+        self.url = url  # Of the live page.
         self.connection, self.loop = connection, asyncio.get_running_loop()
         self.singles = Singles(connection)
         self.streams: weakref.WeakSet[Drawing] = weakref.WeakSet()
         self._places: set[str] = set()
 
     @classmethod
-    async def open(cls, target: "Remote | NodeSettings | OnRay") -> "Desk":
-        if isinstance(target, Remote | NodeSettings):
-            connection = Connection(target)
-        else:
-            connection = await target.connect()
+    async def open(
+        cls, target: "Remote | NodeSettings | OnRay", http: str | int | None = None
+    ) -> "Desk":
+        page = url = None
+        with contextlib.ExitStack() as held:
+            if http is not None:
+                from rollpool.web.embedded import take_port
+
+                page, url = take_port(http)
+                held.enter_context(page)
+            if isinstance(target, Remote | NodeSettings):
+                connection = Connection(target, page)
+            else:
+                connection = await target.connect(page)
+            release = held.pop_all().close
+            connection.on_failure.add(lambda _: release())  # Closing counts as a failure too.
         try:
             await connection.open()
         except BaseException:
             await connection.close()
             raise
-        return cls(connection)
+        return cls(connection, url)
 
     def stream(self, plan: Plan, emit: Callable[[Item], None]) -> Stream:
         if self.connection.error is not None:

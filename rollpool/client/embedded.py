@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -16,11 +17,12 @@ _STOP_S = 40.0
 
 
 class Embedded:
-    def __init__(self, settings: NodeSettings) -> None:
+    def __init__(self, settings: NodeSettings, page: socket.socket | None = None) -> None:
         self._folder = make_private_folder()
         self.address = f"ipc://{self._folder}/broker"
         described = msgspec.json.encode(settings).decode()
-        arguments = [self.address, self._folder, described, str(os.getpid())]
+        passed = [] if page is None else [page.fileno()]
+        arguments = [self.address, self._folder, described, *map(str, [os.getpid(), *passed])]
         # A new interpreter, so that the owner's script is never imported again. Its own session,
         # so that Ctrl-C reaches the owner alone, and it can clean up after any end of the owner.
         self._keeper = subprocess.Popen(
@@ -28,6 +30,7 @@ class Embedded:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
+            pass_fds=passed,
             start_new_session=True,
         )
 

@@ -25,8 +25,11 @@ _OWNER_CHECK_S = 0.25
 
 
 class _Keeper:
-    def __init__(self, address: str, folder: str, settings: NodeSettings, owner: int) -> None:
-        self._address, self._owner = address, owner
+    def __init__(
+        self, address: str, folder: str, settings: NodeSettings, owner: int, page: list[int]
+    ) -> None:
+        """`page` is empty, or has the descriptor of a listening socket for the live page."""
+        self._address, self._owner, self._page = address, owner, page
         self._loop = asyncio.get_running_loop()
         self._failed_starts = 0
         self._supervisor = Supervisor(address, folder, settings, lambda: [self._broker.pid])
@@ -43,8 +46,10 @@ class _Keeper:
             self._broker.wait()
 
     def _start_broker(self) -> None:
+        module = "rollpool.web.embedded" if self._page else "rollpool_broker.serve"
         self._broker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollpool_broker.serve", self._address],
+            [sys.executable, "-P", "-m", module, self._address, *map(str, self._page)],
+            pass_fds=self._page,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -76,10 +81,10 @@ class _Keeper:
             self._supervisor.stop(False, _TEARDOWN_ON_DEATH_S)
 
 
-async def _keep(address: str, folder: str, settings: str, owner: str) -> None:
+async def _keep(address: str, folder: str, settings: str, owner: str, *page: str) -> None:
     node = msgspec.json.decode(settings, type=NodeSettings)
     try:
-        await _Keeper(address, folder, node, int(owner)).run()
+        await _Keeper(address, folder, node, int(owner), [*map(int, page)]).run()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -38,6 +38,7 @@ class PoolBase:
         ray_options: dict[str, Any] | None = None,
         labels: Mapping[str, str | bool] | None = None,
         resources: Mapping[str, int] | None = None,
+        http: str | int | None = None,
     ) -> None:
         """A pool with a broker and workers of its own, which end with it.
 
@@ -45,6 +46,7 @@ class PoolBase:
         With `nodes`, that many supervisors run on a Ray cluster, each with `workers` workers, as
         actors that are made with `ray_options`.
         `labels` and `resources` are what a node has, for tasksets that require them.
+        `http` serves the live page at `HOST:PORT`, or on loopback at a port alone. 0 picks one.
         """
         settings = NodeSettings(
             workers=sized(workers),
@@ -59,6 +61,12 @@ class PoolBase:
             self._target = target.OnRay(nodes, settings, ray_options)
         self._desk: Desk | None = None
         self._opening = threading.Lock()
+        self._http = http
+
+    @property
+    def url(self) -> str | None:
+        """Of the live page, once a pool with `http` has started."""
+        return None if self._desk is None else self._desk.url
 
     @classmethod
     def connect(
@@ -130,7 +138,7 @@ class AsyncPool(PoolBase):
     async def __aenter__(self) -> Self:
         if self._desk is not None:
             raise UsageError("a pool can be entered only once")
-        self._desk = await Desk.open(self._target)
+        self._desk = await Desk.open(self._target, self._http)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -214,7 +214,7 @@ class Pool(PoolBase):
     def _start(self) -> None:
         self._thread = LoopThread()
         try:
-            self._desk = self._thread.call(lambda: Desk.open(self._target))
+            self._desk = self._thread.call(lambda: Desk.open(self._target, self._http))
         except BaseException:
             self._thread.stop()
             raise
