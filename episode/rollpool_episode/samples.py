@@ -112,6 +112,15 @@ def samples_of(trace: "Trace") -> Samples:
     )
 
 
+def sequences_of(side: "Trace") -> list[dict[str, Any]]:
+    """The four lists of each sample that one seat gives, or would give if its episode were fit."""
+    if any(call and call.flaw for call in _trained(side)):
+        return []
+    found = (segment.fields(side._sampled.__getitem__) for segment in _segments(side))
+    names = ("token_ids", "loss_mask", "logprobs", "versions")
+    return [{name: fields[name] for name in names} for fields in found]
+
+
 def version_range(trace: "Trace") -> tuple[int, int] | None:
     calls = [call for side in _sides(trace) for call in _trained(side) if call]
     known = [v for call in calls for v, count in call.versions if count and v != UNKNOWN]
