@@ -83,7 +83,7 @@ def look_up(address: str) -> str:
         os.close(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
     try:
         with open(path, "rb", opener=lambda *_: os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as file:
-            text = (file.read(1024) or b"").decode(errors="replace").strip()
+            text = (file.read(1024) or b"").decode("utf-8-sig", "replace").strip()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     with contextlib.suppress(UsageError):  # Its text is not shown: it may be a key, by mistake.

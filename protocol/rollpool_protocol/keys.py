@@ -1,6 +1,8 @@
 """Key files. A full key runs a broker and submits work; a worker's key can only take work."""
 
+import json
 import os
+import re
 import secrets
 import stat
 from pathlib import Path
@@ -16,6 +18,9 @@ from rollpool_protocol.errors import UsageError
 FORMAT = 1
 VARIABLE = "ROLLPOOL_KEY"
 _MOST_BYTES = 1 << 14
+# A key's own text, one of its secrets, or the whole in base64, as Kubernetes shows it.
+_CONTENTS = r"\{|[A-Za-z0-9+/]{43}=|[A-Za-z0-9+/\s]{150}"
+_NOT_A_PATH = "give the path of a key file, not its contents."
 _Curve = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
 
@@ -80,18 +85,22 @@ def find_key(path: str | os.PathLike[str] | None) -> Key | None:
 
 
 def read_key(path: str | os.PathLike[str]) -> Key:
-    # The value is not shown here: it may be the secret itself.
-    if not isinstance(path, str | os.PathLike) or '_secret"' in os.fspath(path):
-        raise UsageError("give the path of a key file, not its contents.")
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(_NOT_A_PATH)
     way_out = "Make one with: rollpool keygen FILE"
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data, mode = file.read(_MOST_BYTES), os.fstat(file.fileno()).st_mode
     except OSError as error:
+        if re.search(_CONTENTS, os.fspath(path)):  # So it must not be shown.
+            raise UsageError(_NOT_A_PATH) from None
+        if isinstance(error, PermissionError):
+            way_out = "Let this user read it, or give it a copy of its own."
         raise UsageError(f"cannot read the key {path}: {error.strerror}. {way_out}") from None
     try:
-        version = msgspec.json.decode(data, type=_Versioned).format
-        key = msgspec.json.decode(data, type=Key) if version == FORMAT else None
+        text = data.decode(json.detect_encoding(data))  # Windows adds a BOM, or writes UTF-16.
+        version = msgspec.json.decode(text, type=_Versioned).format
+        key = msgspec.json.decode(text, type=Key) if version == FORMAT else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not a rollpool key ({error}). {way_out}") from None
     if key is None:

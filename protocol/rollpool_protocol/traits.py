@@ -23,7 +23,10 @@ class Traits(msgspec.Struct, array_like=True, frozen=True):
 
     def flags(self) -> str:
         """The flags of a node that has these."""
-        labels = (f"--label {name}={value}".rstrip("=") for name, value in self.labels.items())
+        from shlex import quote
+
+        pairs = (f"{name}={value}" if value else name for name, value in self.labels.items())
+        labels = (f"--label {quote(pair)}" for pair in pairs)
         resources = (f"--resource {name}={count}" for name, count in self.resources.items())
         return " ".join((*labels, *resources))
 
