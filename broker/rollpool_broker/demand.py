@@ -4,11 +4,20 @@ import math
 from collections.abc import Sequence
 
 from rollpool_broker.ledger import Ledger
-from rollpool_broker.suitability import suits
+from rollpool_broker.suitability import is_offered, suits, waiting
 from rollpool_protocol.status import WorkerStatus
 
 # A pool of the wanted size has this share of its slots, and of each worker's core, in use.
 _SLOTS_USED, _CPU_USED = 0.8, 0.6
+
+
+def demand(ledger: Ledger, workers: Sequence[WorkerStatus]) -> int:
+    queued = sum(
+        count
+        for job, count in waiting(ledger).items()
+        if is_offered(job) and job.unplaceable_since is None
+    )
+    return max(workers_wanted(workers, queued), workers_for_resources(ledger))
 
 
 def workers_wanted(workers: Sequence[WorkerStatus], queued: int) -> int:
@@ -31,7 +40,8 @@ def workers_for_resources(ledger: Ledger) -> int:
     """The workers that would come with enough nodes for the rollouts that hold their resources."""
     wanted = 0.0
     for job in ledger.jobs.values():
-        if job.failed or job.spec.requires is None or not (needs := job.spec.requires.resources):
+        needs = job.spec.requires.resources if job.spec.requires else None
+        if not (needs and is_offered(job)):
             continue
         regular = (w.hello for w in ledger.workers.values() if w.connected and not w.quarantine)
         hellos = [hello for hello in regular if hello and suits(hello, job)]

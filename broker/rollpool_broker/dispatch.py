@@ -5,7 +5,7 @@ from functools import partial
 
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Readiness, Worker
-from rollpool_broker.suitability import places, places_on, suits
+from rollpool_broker.suitability import lacks_body, places, places_on, suits
 
 
 def dispatch(ledger: Ledger) -> None:
@@ -84,8 +84,8 @@ def _fill_quarantine(ledger: Ledger) -> None:
 
 def _offer(ledger: Ledger, job: Job, worker: Worker) -> Readiness:
     if job.spec.id not in worker.jobs:
-        if job.spec.confidential and not job.spec.body:
-            return Readiness.LOADING  # The journal did not keep it. Its client will send it again.
+        if lacks_body(job):
+            return Readiness.LOADING
         if suits(worker.hello, job):
             worker.jobs[job.spec.id] = Readiness.LOADING
             ledger.send(worker.id, job.spec)

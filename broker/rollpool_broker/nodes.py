@@ -4,7 +4,7 @@ from collections import Counter
 
 from rollpool_broker import workers
 from rollpool_broker.ledger import Ledger
-from rollpool_broker.suitability import suits
+from rollpool_broker.suitability import is_offered, suits
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 
@@ -40,12 +40,12 @@ def drain(ledger: Ledger, order: wire.Drain) -> None:
 
 def publish_demand(ledger: Ledger) -> None:
     """Tell each node what waits for it, if that has changed. Quarantines are dealt out in turn."""
-    jobs = [job for job in ledger.backlog.values() if not job.failed]
+    jobs = [job for job in ledger.backlog.values() if is_offered(job)]
     for_all = sum(len(job.queue) for job in jobs if job.spec.requires is None)
     choosy = [job for job in jobs if job.spec.requires is not None]
     busy = Counter(w.hello.node for w in ledger.quarantined.values() if w.hello and w.leases)
     dealt: Counter[str] = Counter()
-    for job in (cohort.job for cohort in ledger.cohorts if not cohort.job.failed):
+    for job in (cohort.job for cohort in ledger.cohorts if is_offered(cohort.job)):
         if able := [n.id for n in ledger.nodes.values() if not n.draining and suits(n.hello, job)]:
             dealt[min(able, key=dealt.__getitem__)] += 1
     for node in ledger.nodes.values():

@@ -13,6 +13,24 @@ def suits(hello: wire.WorkerHello | wire.NodeHello | None, job: Job) -> bool:
     return required is None or (hello is not None and hello.traits.covers(required))
 
 
+def lacks_body(job: Job) -> bool:
+    """The journal did not keep it, and its client has yet to send it again."""
+    return job.spec.confidential and not job.spec.body
+
+
+def is_offered(job: Job) -> bool:
+    """Whether a new worker would be sent the job, so that it is a reason to start one."""
+    return not (job.failed or lacks_body(job))
+
+
+def waiting(ledger: Ledger) -> Counter[Job]:
+    """Queued rollouts by job, with those that wait to be run apart."""
+    counts = Counter({job: len(job.queue) for job in ledger.backlog.values()})
+    for cohort in ledger.cohorts:
+        counts[cohort.job] += len(cohort.queue)
+    return +counts
+
+
 def places(ledger: Ledger, job: Job) -> dict[str, float] | None:
     """By node, how many more of a job's rollouts its free resources allow. None: any number."""
     if job.spec.requires is None or not (needed := job.spec.requires.resources):
@@ -40,8 +58,9 @@ def places_on(worker: Worker, free: dict[str, float] | None) -> float:
 
 def report_unplaceable(ledger: Ledger) -> None:
     """Tell clients of work that no node suits. A pool with no nodes is reported as such."""
+    queued = waiting(ledger)
     for job in ledger.jobs.values():
-        if not (job.spec.requires and job.queue and not job.failed and _lacks_node(ledger, job)):
+        if not (job.spec.requires and queued[job] and not job.failed and _lacks_node(ledger, job)):
             job.unplaceable_since = None
         elif job.unplaceable_since is None:
             job.unplaceable_since = ledger.now
