@@ -10,7 +10,7 @@ from rollpool_broker.records import Record
 from rollpool_broker.report import pool_status, take_sample
 from rollpool_broker.restore import restore
 from rollpool_broker.state import Node
-from rollpool_broker.suitability import report_unplaceable
+from rollpool_broker.suitability import report_unplaceable, waiting
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 
@@ -124,9 +124,9 @@ class BrokerCore:
     def _report_unattended(self) -> None:
         ledger = self.ledger
         attended = any(worker.capacity or worker.leases for worker in ledger.workers.values())
-        waiting = set() if attended else {job.run for job in ledger.backlog.values() if job.queue}
+        unattended = set() if attended else {job.run for job in waiting(ledger)}
         for run in ledger.runs.values():
-            if run not in waiting:
+            if run not in unattended:
                 run.unattended_since = None
             elif run.unattended_since is None:
                 run.unattended_since = ledger.now

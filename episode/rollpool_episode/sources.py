@@ -17,6 +17,7 @@ from types import ModuleType
 import msgspec
 
 _CLIENT_GUARDS = ("__name__ == '__main__'", "TYPE_CHECKING")
+_CLIENT_FUNCTIONS = ("load", "main")
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -126,7 +127,10 @@ def _run_by_workers(tree: ast.AST) -> Iterator[ast.AST]:
         yield (node := todo.pop())
         if isinstance(node, ast.If) and ast.unparse(node.test).endswith(_CLIENT_GUARDS):
             todo += node.orelse
-        elif not (isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "load"):
+        elif not (
+            isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            and node.name in _CLIENT_FUNCTIONS
+        ):
             todo += ast.iter_child_nodes(node)
 
 
