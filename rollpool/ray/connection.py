@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import subprocess
 import time
 from typing import Any, Self
@@ -28,16 +29,23 @@ _MOST_FAILURES = 3
 
 class RayConnection(Connection):
     @classmethod
-    async def start(cls, target: OnRay) -> Self:
+    async def start(cls, target: OnRay, page: socket.socket | None = None) -> Self:
         host, actor_class = await asyncio.to_thread(_join_ray, target.options)
         key = new_key()
-        return cls(target, actor_class, key, *await _start_broker(f"tcp://{host}:0", key))
+        broker, at = await _start_broker(f"tcp://{host}:0", key, page)
+        return cls(target, actor_class, key, broker, at, page)
 
     def __init__(
-        self, target: OnRay, actor_class: Any, key: Key, broker: subprocess.Popen[bytes], at: str
+        self,
+        target: OnRay,
+        actor_class: Any,
+        key: Key,
+        broker: subprocess.Popen[bytes],
+        at: str,
+        page: socket.socket | None,
     ) -> None:
         super().__init__(Remote(at, None, PATIENCE_S, key))
-        self._on_ray, self._broker = target, broker
+        self._on_ray, self._broker, self._page = target, broker, page
         self._nodes = Nodes(lambda: actor_class.remote(at, key.for_worker(), target.settings))
         self._started = asyncio.Event()
         self.on_failure.add(lambda _: self._started.set())
@@ -69,6 +77,16 @@ class RayConnection(Connection):
         if not (isinstance(news, wire.Unattended) and news.job is None):
             super().hear(news)
 
+    def _hear_unplaceable(self, job: int, waited_s: float) -> None:
+        """All nodes are alike, so no other would do. They would come and go for ever."""
+        spec = self.core.jobs.get(job)
+        if spec is not None and spec.requires is not None and job not in self.core.failed_jobs:
+            text = (
+                f"no node has what the taskset requires ({spec.requires.flags()}). Say what each "
+                "has with rp.Pool(labels=..., resources=...), and ask Ray for it in ray_options."
+            )
+            self.core.receive(wire.JobFailed(job, text))
+
     def _on_chore_end(self, chore: asyncio.Task[None]) -> None:
         if not chore.cancelled() and isinstance(error := chore.exception(), Exception):
             self.fail(error)
@@ -77,7 +95,7 @@ class RayConnection(Connection):
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
             if (status := self._broker.poll()) is not None:
-                self._broker, _ = await _start_broker(self._address, key)
+                self._broker, _ = await _start_broker(self._address, key, self._page)
                 log.warning(f"the broker ended with status {status}, and was restarted")
 
     async def _keep_nodes(self) -> None:
@@ -141,8 +159,10 @@ def _join_ray(options: dict[str, Any]) -> tuple[str, Any]:
     return f"[{host}]" if ":" in host else host, actor_class
 
 
-async def _start_broker(address: str, key: Key) -> tuple[subprocess.Popen[bytes], str]:
-    process = service.start(address, key)
+async def _start_broker(
+    address: str, key: Key, page: socket.socket | None
+) -> tuple[subprocess.Popen[bytes], str]:
+    process = service.start(address, key, page=None if page is None else page.fileno())
     assert process.stdout is not None
     with process.stdout, contextlib.ExitStack() as unless_ready:
         unless_ready.callback(process.wait)

@@ -23,19 +23,23 @@ class _Orders(msgspec.Struct, frozen=True):
     address: str
     key: Key
     node: NodeSettings | None
+    page: int | None  # The descriptor of a listening socket, for a broker's live page.
 
 
-def start(address: str, key: Key, node: NodeSettings | None = None) -> subprocess.Popen[bytes]:
+def start(
+    address: str, key: Key, node: NodeSettings | None = None, page: int | None = None
+) -> subprocess.Popen[bytes]:
     """With `node`, a supervisor that dials `address`. Else a broker, which prints where it is."""
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE if node is None else None,
+        pass_fds=() if page is None else (page,),
         start_new_session=True,  # It must outlive a killed parent for long enough to clean up.
     )
     assert process.stdin is not None
     with process.stdin:
-        process.stdin.write(msgspec.json.encode(_Orders(os.getpid(), address, key, node)))
+        process.stdin.write(msgspec.json.encode(_Orders(os.getpid(), address, key, node, page)))
     return process
 
 
@@ -53,7 +57,12 @@ def _serve_broker(orders: _Orders) -> None:
         print(server.address, flush=True)
         _follow(orders.parent)
 
-    serve(orders.address, on_ready=on_ready, key=orders.key)
+    if orders.page is None:
+        serve(orders.address, on_ready=on_ready, key=orders.key)
+    else:
+        from rollpool.web.embedded import serve_with_page
+
+        serve_with_page(orders.address, orders.page, on_ready, key=orders.key)
 
 
 def _main() -> None:

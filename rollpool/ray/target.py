@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.util
+import socket
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,8 +40,8 @@ class OnRay:
             **(options or {}),
         }
 
-    async def connect(self) -> Connection:
+    async def connect(self, page: socket.socket | None = None) -> Connection:
         await asyncio.to_thread(importlib.import_module, "ray")  # It takes seconds.
         from rollpool.ray.connection import RayConnection
 
-        return await RayConnection.start(self)
+        return await RayConnection.start(self, page)
