@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -68,12 +68,15 @@ def log_of(ledger: Ledger, run: str, id: str, skip: int = 0) -> list[bytes] | No
 def pace(ledger: Ledger) -> Moment | None:
     """The last few moments as one."""
     last = list(itertools.islice(reversed(ledger.history.moments), _PACE_MOMENTS))
-    if not last:
-        return None
+    return merged(last[::-1]) if last else None
+
+
+def merged(last: Sequence[Moment]) -> Moment:
+    """Consecutive moments, oldest first, as one. Its levels are the newest's."""
     rewards = [(m.reward, m.finished - m.errors) for m in last if m.reward is not None]
     weight = sum(count for _, count in rewards)
     return replace(
-        last[0],
+        last[-1],
         seconds=sum(moment.seconds for moment in last),
         finished=sum(moment.finished for moment in last),
         errors=sum(moment.errors for moment in last),

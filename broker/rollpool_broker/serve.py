@@ -66,10 +66,10 @@ def _check_unused(path: str) -> None:
             raise UsageError(f"{path} is in use. Choose another address, or stop what is using it.")
 
 
-def _stop_with_parent(server: BrokerServer) -> None:
+def stop_with_parent(server: BrokerServer) -> None:
     """The parent holds the other end of standard input, and never writes to it."""
     asyncio.get_running_loop().add_reader(sys.stdin.fileno(), server.stop)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], on_ready=_stop_with_parent)
+    serve(sys.argv[1], on_ready=stop_with_parent)

@@ -39,7 +39,7 @@ class Rewards:
         if self._binary:
             worth = mean * (1 - mean) / spread**2 if spread else count
             return _wilson(mean, min(worth, rollouts))
-        margin = _student_t(count - 1) * spread * math.sqrt(count / (count - 1))
+        margin = student_t(count - 1) * spread * math.sqrt(count / (count - 1))
         return (mean - margin, mean + margin) if math.isfinite(mean + margin) else None
 
     def pass_at_k(self) -> dict[int, float]:
@@ -62,7 +62,7 @@ def _wilson(share: float, count: float) -> tuple[float, float]:
     return max(0.0, min(share, centre - margin)), min(1.0, max(share, centre + margin))
 
 
-def _student_t(freedom: int) -> float:
+def student_t(freedom: int) -> float:
     """The 97.5% quantile, by its expansion around the normal one."""
     if freedom <= len(_FIRST_T):
         return _FIRST_T[freedom - 1]
