@@ -3,10 +3,11 @@
 from collections import Counter
 
 from rollpool_broker import queries
-from rollpool_broker.demand import workers_for_resources, workers_wanted
+from rollpool_broker.demand import demand
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.placement import server_statuses
 from rollpool_broker.state import Node, Run, Stage
+from rollpool_broker.suitability import waiting
 from rollpool_protocol.status import NodeStatus, PoolStatus, RunStatus, WorkerStatus
 from rollpool_protocol.wire import Policy, StatusRequest, Vitals, Weights
 
@@ -36,7 +37,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
                 )
             )
     queued = sum(run.queued for run in runs)
-    unplaceable = sum(len(j.queue) for j in ledger.jobs.values() if j.unplaceable_since is not None)
+    unplaceable = sum(n for job, n in waiting(ledger).items() if job.unplaceable_since is not None)
     return PoolStatus(
         pid=pid,
         queued=queued,
@@ -47,7 +48,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
         workers=workers,
         runs=runs,
         servers=server_statuses(ledger.workers.values()),
-        demand=max(workers_wanted(workers, queued - unplaceable), workers_for_resources(ledger)),
+        demand=demand(ledger, workers),
         hosts=[_node_status(node) for node in ledger.nodes.values()],
         unplaceable=unplaceable,
         now_at=ledger.history.now,
