@@ -1,0 +1,183 @@
+"""Playing one Harbor task in a runtime: its environment, then its tests and their reward files."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import rollpool as rp
+from rollpool.adapters.harbor.config import Healthcheck, Server
+from rollpool.adapters.harbor.files import Files, Tree
+from rollpool.graders.grade import Grade
+from rollpool_episode.runtime import Result
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_LOGS = "/logs/verifier"
+_JSON, _TEXT, _OUTPUT = (f"{_LOGS}/{n}" for n in ("reward.json", "reward.txt", "test-stdout.txt"))
+_CHORE_S = 60.0
+# A script that names no interpreter is run by bash itself.
+_RUN = '"$1" >"$2" 2>&1'
+
+
+class Trial(rp.Task):
+    folder: str
+    digest: str
+    """Of the files that go into the sandbox. They stay out of traces, as they hold the answer."""
+    metadata: dict[str, Any]
+    workdir: str | None
+    env: dict[str, str]
+    verifier_env: dict[str, str]
+    solution_env: dict[str, str]
+    pass_env: list[str]
+    healthcheck: Healthcheck | None
+    mcp_servers: list[Server]
+    artifacts: list[str]
+    test_s: float
+    reward_key: str
+
+    _files: Files = Files({}, {}, {})
+    _image_has_tests: bool = False
+    _tests: Result | None = None
+
+    async def toolsets(self) -> list[rp.Toolset]:
+        return [self._mount(server) for server in self.mcp_servers]
+
+    async def setup(self, runtime: rp.Runtime) -> None:
+        self._files = await asyncio.to_thread(Files.read, Path(self.folder))
+        if self._files.digest() != self.digest:
+            raise rp.UsageError(
+                f"{self.folder} is missing on this worker, or differs from what the client read. "
+                "Every node needs the same tasks at the same path."
+            )
+        for variables in self.verifier_env, self.solution_env:
+            self._filled(variables)  # Before the model's time is spent.
+        if self.workdir or self.env:
+            if not hasattr(runtime, "enter"):
+                raise rp.UsageError("only the built-in runtimes can give a task's workdir or env.")
+            await runtime.enter(self.workdir, self._filled(self.env))
+        await _chore(runtime, "mkdir -p /logs/agent /logs/artifacts /logs/verifier")
+        await _upload(runtime, self._files.environment, runtime.workdir)
+        self._image_has_tests = not (await runtime.run(["test", "-d", "/tests"])).exit_code
+        if self.healthcheck is not None:
+            await _until_healthy(runtime, self.healthcheck)
+
+    async def solution(self, runtime: rp.Runtime) -> None:
+        """Run the reference solution, in the agent's place."""
+        if "solve.sh" not in self._files.solution:
+            raise NotImplementedError
+        await _upload(runtime, self._files.solution, "/solution", "solve.sh")
+        command = ["bash", "-c", _RUN, "bash", "/solution/solve.sh", "/logs/agent/oracle.txt"]
+        await runtime.run(command, env=self._filled(self.solution_env))
+        await runtime.keep("/logs/agent/oracle.txt")
+
+    async def finalize(self, runtime: rp.Runtime) -> None:
+        for path in self.artifacts:
+            await runtime.keep(path)
+        # Setup did the like, so what fails now is the agent's doing, and is scored.
+        with contextlib.suppress(_ChoreFailed):
+            for path in _JSON, _TEXT, _OUTPUT:
+                await _put(runtime, path, b"")  # Unlike rm, this clears any obstacle.
+            planted = [] if self._image_has_tests else ["/tests"]
+            await _chore(runtime, 'rm -rf -- "$@"', _JSON, _TEXT, *planted)
+            await _upload(runtime, self._files.tests, "/tests", "test.sh")
+            command = ["bash", "-c", _RUN, "bash", "/tests/test.sh", _OUTPUT]
+            env = self._filled(self.verifier_env)
+            self._tests = await runtime.run(command, env=env, timeout=self.test_s)
+        await runtime.keep(_JSON)
+        if not self._uses_secrets():  # A test may print them.
+            await runtime.keep(_OUTPUT)
+
+    @rp.reward
+    async def tests(self, runtime: rp.Runtime) -> float:
+        if self._tests is None or self._tests.timed_out:
+            return Grade(0.0, timed_out=self._tests is not None)
+        for path in _JSON, _TEXT:
+            with contextlib.suppress(FileNotFoundError):
+                return Grade(self._read_reward(path, await runtime.read(path, max_bytes=1 << 20)))
+        raise rp.UsageError(
+            f"tests/test.sh ended with status {self._tests.exit_code} and wrote neither {_JSON} "
+            f"nor {_TEXT}. Its output is among the trace's artifacts."
+        )
+
+    def _read_reward(self, path: str, data: bytes) -> float:
+        try:
+            found = json.loads(data) if path == _JSON else {self.reward_key: float(data)}
+        except ValueError:
+            found = None
+        if not isinstance(found, dict) or not all(
+            type(n) in (int, float, bool) for n in found.values()
+        ):
+            wanted = "an object of numbers" if path == _JSON else "one number"
+            raise rp.UsageError(f"{path} must hold {wanted}, not {data[:100]!r}.")
+        if self.reward_key in found:
+            return float(found[self.reward_key])
+        if len(found) == 1 and self.reward_key == "reward":
+            return float(*found.values())
+        raise rp.UsageError(
+            f"{path} has no {self.reward_key!r}. Set reward_key to one of: {', '.join(found)}."
+        )
+
+    def _mount(self, server: Server) -> rp.Toolset:
+        prefix = f"{server.name}_" if len(self.mcp_servers) > 1 else ""
+        if server.transport != "stdio":
+            return rp.MCPServer(url=server.url, headers=self._filled(server.headers), prefix=prefix)
+        return rp.MCPServer([str(server.command), *server.args], placement="runtime", prefix=prefix)
+
+    def _uses_secrets(self) -> bool:
+        named = VARIABLE.findall(" ".join([*self.env.values(), *self.verifier_env.values()]))
+        return any(name in self.pass_env for name, _ in named)
+
+    def _filled(self, templates: dict[str, str]) -> dict[str, str]:
+        def fill(match: re.Match[str]) -> str:
+            name, default = match.groups()
+            value = os.environ.get(name, default) if name in self.pass_env else default
+            if value is None:
+                raise rp.UsageError(f"the task needs ${name}, which this worker does not have.")
+            return str(value)
+
+        return {key: VARIABLE.sub(fill, text) for key, text in templates.items()}
+
+
+class _ChoreFailed(rp.UsageError):
+    pass
+
+
+async def _chore(runtime: rp.Runtime, line: str, *arguments: str) -> None:
+    done = await runtime.run(["bash", "-c", line, "bash", *arguments], timeout=_CHORE_S)
+    if done.exit_code:
+        raise _ChoreFailed(f"the task's sandbox cannot run {line!r}: {done.stderr.strip()[-500:]}")
+
+
+async def _put(runtime: rp.Runtime, path: str, data: bytes) -> None:
+    try:
+        await runtime.write(path, data)
+    except OSError as error:
+        raise _ChoreFailed(f"the task's sandbox cannot be written to: {error}") from None
+
+
+async def _upload(runtime: rp.Runtime, tree: Tree, target: str, script: str = "") -> None:
+    for name, file in tree.items():
+        if file.data is not None:
+            await _put(runtime, f"{target}/{name}", file.data)
+    folders = [f"{target}/{name}" for name, file in tree.items() if file.data is None]
+    programs = [f"{target}/{n}" for n, file in tree.items() if file.executable or n == script]
+    for line, paths in ('mkdir -p -- "$@"', folders), ('chmod +x -- "$@"', programs):
+        if paths:
+            await _chore(runtime, line, *paths)
+
+
+async def _until_healthy(runtime: rp.Runtime, check: Healthcheck) -> None:
+    grace_ends, failures = time.monotonic() + check.start_period_sec, 0
+    while True:
+        is_starting = time.monotonic() < grace_ends
+        done = await runtime.run(["bash", "-c", check.command], timeout=check.timeout_sec)
+        if not done.exit_code:
+            return
+        failures += not is_starting
+        if failures >= check.retries and not is_starting:
+            raise rp.UsageError(f"the healthcheck failed {failures} times: {done.stderr[-500:]}")
+        await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)

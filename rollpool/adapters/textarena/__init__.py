@@ -1,0 +1,5 @@
+"""TextArena's games as a taskset."""
+
+from rollpool.adapters.textarena.taskset import TextArena
+
+__all__ = ["TextArena"]
