@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import astuple, replace
 
+from rollpool_protocol import log
 from rollpool_protocol.history import (
     Digest,
     Happening,
@@ -141,8 +142,8 @@ class History:
         self.ended += 1
         if task.rollout_index >= 0:
             self._count(digest)
-            for watcher in self.watchers:
-                watcher(rollout)
+            if self.watchers:
+                self._show(rollout)
 
     def released(self, rollout: Rollout) -> None:
         if (record := rollout.record) is None:
@@ -177,6 +178,14 @@ class History:
     def copy_totals(self) -> Totals:
         totals = self.totals
         return replace(totals, statuses=dict(totals.statuses), errors=dict(totals.errors))
+
+    def _show(self, rollout: Rollout) -> None:
+        for watcher in tuple(self.watchers):
+            try:
+                watcher(rollout)
+            except Exception as error:  # A fault in a view must not cost the pool its work.
+                self.watchers.remove(watcher)
+                log.error(f"a view of the pool has failed, and is no longer updated: {error!r}")
 
     def _count(self, digest: Digest) -> None:
         totals, kind = self.totals, digest.error_kind

@@ -71,10 +71,8 @@ class Metrics:
                 self._sums[place] += seconds
 
 
-def render(snapshot: "Snapshot | PoolStatus") -> bytes:
-    return generate_latest(
-        snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot, [], [])
-    )
+def render(snapshot: "Snapshot") -> bytes:
+    return generate_latest(snapshot)
 
 
 @dataclass
@@ -95,7 +93,7 @@ class Snapshot:
         help = "Where the time of ended rollouts went."
         family = HistogramMetricFamily("rollpool_stage_seconds", help, labels=["stage"])
         bounds = [*(str(float(bound)) for bound in _BOUNDS_S), "+Inf"]
-        for part, counts, total in zip(PARTS, self.counts, self.sums, strict=False):
+        for part, counts, total in zip(PARTS, self.counts, self.sums, strict=True):
             family.add_metric([part], list(zip(bounds, accumulate(counts), strict=True)), total)
         return family
 
