@@ -1,1 +1,1 @@
-"""What `--http` serves. Nothing imports this package unless that flag is given."""
+"""What `--http` serves, and the page that reports share. It is imported only for those."""

@@ -1,15 +1,62 @@
-"""A broker's routes. One that is added to the list is guarded like the rest."""
+"""A broker's routes. One that is added to the list is guarded like the rest.
+
+Those under `/page/` are the page's own, and may change with any release.
+"""
+
+import re
 
 from aiohttp import web
 
 from rollpool.web import metrics
-from rollpool.web.server import WebServer
+from rollpool.web.document import document
+from rollpool.web.feed import Feed
+from rollpool.web.reader import Reader, Unreadable, revision
+from rollpool.web.server import PAGE, WebServer
+from rollpool.web.shelf import LOG_BYTES
 from rollpool_broker.server import BrokerServer
+
+_CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
+_JSON = "application/json"
 
 
 def broker_routes(server: WebServer, broker: BrokerServer) -> list[web.RouteDef]:
+    """Call it on the broker's loop."""
+    meters, feed, reader, page = metrics.Metrics(broker), Feed(broker), Reader(), document("live")
+
     async def get_metrics(_: web.Request) -> web.Response:
-        body = metrics.render(await server.ask(broker.status))
+        body = metrics.render(await server.ask(meters.snapshot))
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    return [web.get("/metrics", get_metrics)]
+    async def get_page(_: web.Request) -> web.Response:
+        headers = {"Content-Security-Policy": f"{page.policy}; frame-ancestors 'none'"}
+        return web.Response(body=page.start + page.end, content_type="text/html", headers=headers)
+
+    async def get_state(request: web.Request) -> web.Response:
+        given = _CURSOR.fullmatch(request.query.get("cursor", ""))
+        is_ours = request.query.get("epoch") == feed.epoch
+        cursor = (int(given[1]), int(given[2])) if given and is_ours else None
+        hour = request.query.get("range") == "hour"
+        encoded = await server.ask(lambda: feed.news(cursor, hour))
+        return web.Response(body=encoded(), content_type=_JSON)
+
+    async def get_trace(request: web.Request) -> web.Response:
+        key = request.query.get("key", "")
+        seen = await server.ask(lambda: feed.find(key))
+        contents = seen.contents if seen else None
+        if seen is None or contents is None or contents.size > LOG_BYTES // 2:
+            text = "This conversation is too old or too large for the live page to hold."
+            raise web.HTTPNotFound(text=text)
+        if request.query.get("known") == revision(contents):
+            return web.Response(status=204)
+        try:
+            body = await reader.read(contents, seen.story)
+        except Unreadable as error:
+            raise web.HTTPInternalServerError(text=str(error)) from None
+        return web.Response(body=body, content_type=_JSON)
+
+    return [
+        web.get("/metrics", get_metrics),
+        web.get(PAGE, get_page),
+        web.get("/page/state", get_state),
+        web.get("/page/trace", get_trace),
+    ]

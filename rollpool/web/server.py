@@ -6,7 +6,7 @@ is reported as stuck. Handlers reach the watched loop's state only through `ask`
 
 import asyncio
 import concurrent.futures
-import logging
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
@@ -15,20 +15,21 @@ import uvloop
 from aiohttp import web
 
 from rollpool.web import access
+from rollpool.web.listening import listening, url_of
 from rollpool_protocol import log
 
 Answer = TypeVar("Answer")
 _HEALTH = "/healthz"
+PAGE = "/"  # It holds no data, and has to be open so that it can ask for the token.
 
 
 class WebServer:
-    def __init__(self, address: str, patience_s: float = 5.0) -> None:
+    def __init__(self, address: str | socket.socket, patience_s: float = 5.0) -> None:
         """Takes the port at once, so that a bad address fails before anything else has begun."""
         self._token, self._patience_s = access.read_token(), patience_s
-        self._listener = access.listen(address)
-        host, port = self._listener.getsockname()[:2]
-        self._on_loopback = access.is_loopback(host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._listener = access.listen(address) if isinstance(address, str) else address
+        self._on_loopback = access.is_loopback(self._listener.getsockname()[0])
+        self.url = url_of(self._listener)
         self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._thread: threading.Thread | None = None
 
@@ -44,8 +45,9 @@ class WebServer:
     def start(self, routes: Iterable[web.RouteDef] = ()) -> None:
         """Serve `routes` and the health check. Call it on the loop that is to be watched."""
         self._watched = asyncio.get_running_loop()
-        guard = access.guard(self._token, self._on_loopback, _HEALTH.__eq__)
+        guard = access.guard(self._token, self._on_loopback, (_HEALTH, PAGE).__contains__)
         app = web.Application(middlewares=[guard])
+        app.on_response_prepare.append(_add_headers)
         app.add_routes([web.get(_HEALTH, self._health), *(routes := list(routes))])
         if routes and not (self._on_loopback or self._token):
             log.warning(f"{self.url} serves only {_HEALTH}: {access.TOKEN_VARIABLE} is not set")
@@ -77,23 +79,9 @@ class WebServer:
         return web.Response(text=await self.ask(lambda: "ok\n"))
 
     async def _serve(self, app: web.Application) -> None:
-        logger = logging.Logger(__name__, logging.ERROR)
-        logger.addHandler(_HandlerErrors())
-        runner = web.AppRunner(
-            app, access_log=None, logger=logger, handler_cancellation=True, shutdown_timeout=0.1
-        )
-        await runner.setup()
-        try:
-            await web.SockSite(runner, self._listener.dup()).start()
+        async with listening(app, self._listener):
             await asyncio.wrap_future(self._closed)
-        finally:
-            await runner.cleanup()
 
 
-class _HandlerErrors(logging.Handler):
-    """Logs our own failures. A malformed request is left out: its text may hold the token."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        error = record.exc_info[1] if record.exc_info else None
-        if error is not None and not type(error).__module__.startswith("aiohttp"):
-            log.error(f"an HTTP request failed: {error!r}")
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})

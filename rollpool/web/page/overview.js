@@ -1,0 +1,142 @@
+// The first view: what limits the pool, how it has gone over time, and who ran what.
+
+import { chart } from "./chart.js";
+import { fill, h } from "./dom.js";
+import { NONE, compact, count, duration, percent, plural, score, sum } from "./format.js";
+import { linkTo, linkToRow, place, adjust } from "./place.js";
+import { badges, isOpen } from "./rows.js";
+import { Timeline } from "./timeline.js";
+import { card, choice, figure, key, note, splitBar, table } from "./widgets.js";
+
+const rate = (field) => (point) => point[field] / point.seconds;
+const line = (label, kind, of) => ({ label, kind, of });
+
+/** A live page leads with the last few seconds, and a report with the whole run. */
+function panels({ points, live, totals }) {
+  const lately = live ? [live.pace].filter(Boolean) : points;
+  const perSecond = (field) =>
+    sum(lately, (point) => point[field]) / (sum(lately, (point) => point.seconds) || 1);
+  const level = (field) =>
+    live ? live.status[field] : Math.max(0, ...points.map((point) => point[field]));
+  const atMost = live ? "" : " at most";
+  return [
+    {
+      title: "Throughput",
+      value: compact(perSecond("finished")),
+      unit: `rollouts/s · ${compact(perSecond("tokens"))} tokens/s`,
+      lines: [line("rollouts/s", "accent", rate("finished")), line("errors/s", "error", rate("errors"))],
+    },
+    {
+      title: "Queue",
+      value: count(level("in_flight")),
+      unit: `running · ${count(level("queued"))} queued${atMost}`,
+      lines: [
+        line("running", "accent", (point) => point.in_flight),
+        line("queued", "straggler", (point) => point.queued),
+      ],
+    },
+    {
+      title: "Workers",
+      value: count(live ? live.status.workers.length : level("workers")),
+      unit: live ? `connected · ${count(live.status.workers_lost)} lost` : "at work at most",
+      lines: [line("workers", "accent", (point) => point.workers)],
+    },
+    {
+      title: "Reward",
+      value: score(totals.reward),
+      unit: `mean of ${count(totals.rewarded)}`,
+      lines: [line("mean reward", "accent", (point) => point.reward)],
+      format: score,
+    },
+  ];
+}
+
+function verdict({ bottleneck, totals }) {
+  const tally = (label, number, show) =>
+    h("a", { href: linkTo({ view: "rollouts", show }) }, figure(label, count(number)));
+  const sentence = bottleneck?.sentence ?? "There are no timings to go by.";
+  const split = splitBar(bottleneck?.shares ?? {});
+  return [
+    h("", h("h2", "Where the time goes"), h("p.sentence", sentence), split),
+    h(
+      ".tallies",
+      tally("Ended", totals.ended, ""),
+      tally("Errors", totals.errors, "errors"),
+      tally("Retries", totals.retries, "retried"),
+    ),
+  ];
+}
+
+function longest(title, rows) {
+  const top = rows.filter((row) => row.seconds != null).sort((a, b) => b.seconds - a.seconds);
+  const cells = (row) => [
+    [h("a.id", { href: linkToRow(row) }, row.id), badges(row)],
+    row.spans.at(-1)?.worker ?? NONE,
+    duration(row.seconds),
+  ];
+  const body = table(["Rollout", "Worker", "Time"], top.slice(0, 8).map(cells));
+  return card(title, null, top.length ? body : note("None."));
+}
+
+function workerTable({ workers }) {
+  const cells = (worker) => [
+    `${worker.host}:${worker.pid}`,
+    `${count(worker.in_flight)} / ${count(worker.capacity)}`,
+    percent(worker.cpu),
+    `${count(Math.round(worker.memory_bytes / 2 ** 20))} MiB`,
+    duration(worker.loop_lag_s),
+  ];
+  const body = table(["Worker", "In flight", "CPU", "Memory", "Loop lag"], workers.map(cells));
+  return card("Workers", null, workers.length ? h(".scrolls", body) : note("None is connected."));
+}
+
+function endings(rows) {
+  const counts = new Map();
+  for (const row of rows) {
+    const name = row.error ? `${row.error} error` : row.stop_reason;
+    counts.set(name, (counts.get(name) ?? 0) + 1);
+  }
+  const cells = ([name, number]) => [
+    h("a", { href: linkTo({ view: "rollouts", show: "", find: name }) }, name),
+    count(number),
+    percent(number / rows.length),
+  ];
+  const lines = [...counts].sort((a, b) => b[1] - a[1]).slice(0, 12);
+  const title = `How ${plural(rows.length, "rollout")} ended`;
+  return card(title, null, table(["Stop reason", "Rollouts", "Share"], lines.map(cells)));
+}
+
+export class Overview {
+  #verdict = h("section.card.verdict");
+  #panels = h(".panels");
+  #timeline = new Timeline();
+  #tables = h(".pair");
+  #range = h(".range");
+  element = h(".stack", this.#verdict, this.#range, this.#panels, this.#timeline.element, this.#tables);
+
+  show(state) {
+    const { live, rows } = state;
+    const ranges = [["", "Last 5 minutes"], ["hour", "Last hour"]];
+    fill(this.#range, live && choice(ranges, place().range ?? "", (range) => adjust({ range })));
+    fill(this.#verdict, verdict(state));
+    this.#showPanels(state);
+    this.#timeline.show(state);
+    const tables = live
+      ? [workerTable(live.status), longest("Running longest", rows.filter(isOpen))]
+      : [endings(rows), longest("Slowest", rows)];
+    fill(this.#tables, tables);
+  }
+
+  #showPanels(state) {
+    const all = panels(state);
+    const cards = all.map(({ title, value, unit, lines }) => {
+      const keys = lines.length > 1 && h(".keys", lines.map((one) => key(one.kind, one.label)));
+      return card(title, keys, h("p.headline", h("b", value), unit));
+    });
+    fill(this.#panels, cards);
+    const width = cards[0].lastChild.clientWidth;
+    all.forEach(({ lines, format }, n) =>
+      cards[n].append(chart(width, state.points, lines, state.updates, format)),
+    );
+  }
+}

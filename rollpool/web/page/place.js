@@ -1,0 +1,20 @@
+// What is being looked at is kept in the address's fragment, so it can be linked to and gone back to.
+
+export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+export function linkTo(changes) {
+  const kept = Object.entries({ ...place(), ...changes }).filter(([, value]) => value !== "");
+  return `#${new URLSearchParams(kept)}`;
+}
+
+export function go(changes) {
+  location.hash = linkTo(changes);
+}
+
+/** Like `go`, without a step in the browser's history. */
+export function adjust(changes) {
+  history.replaceState(null, "", linkTo(changes));
+  dispatchEvent(new Event("hashchange"));
+}
+
+export const linkToRow = (row) => linkTo({ view: "rollouts", rollout: row.key });

@@ -1,0 +1,45 @@
+// The start of a report. Its data lies in the file as blocks of gzipped JSON, opened on demand.
+
+import { Comparison } from "./compare.js";
+import { fill, h } from "./dom.js";
+import { adjust, place } from "./place.js";
+import { measureRows } from "./rows.js";
+import { Shell } from "./shell.js";
+import { choice } from "./widgets.js";
+
+function unpack(name) {
+  const text = atob(document.getElementById(name).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+const { runs: stored, comparison: compared } = await unpack("index");
+for (const run of stored) {
+  measureRows(run.rows, run.now);
+  run.read = async (row) => {
+    if (row.block != null) return (await unpack(`block-${row.block}`))[row.key];
+    throw new Error(
+      "This conversation was left out to keep the report small. Raise --max-size, or print it " +
+        `with: rollpool show ${run.title} ${row.id}`,
+    );
+  };
+}
+
+const chosenRun = () => (place().run === "B" && compared ? 1 : 0);
+const reportShell = new Shell(
+  () => stored[chosenRun()],
+  compared ? { compare: new Comparison(compared, stored) } : {},
+);
+
+function showCorner() {
+  const options = stored.map((run, n) => [n, `${"AB"[n]}: ${run.title}`]);
+  const choose = (n) => adjust({ run: "AB"[n], rollout: "" });
+  const comparing = (place().view ?? "compare") === "compare";
+  const picker = !comparing && choice(options, chosenRun(), choose);
+  fill(reportShell.corner, compared ? picker : h("span", stored[0].title));
+}
+
+addEventListener("hashchange", showCorner);
+showCorner();
+reportShell.show(true);

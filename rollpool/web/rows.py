@@ -1,0 +1,59 @@
+"""What the overview and the list are drawn from, on the live page and in a report alike."""
+
+import msgspec
+
+_PREVIEW_CHARACTERS = 120
+
+
+class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
+    worker: str
+    start: float
+    end: float | None = None
+    lost: str | None = None  # Why it ended without an outcome.
+
+
+class Row(msgspec.Struct, omit_defaults=True, gc=False):
+    """One rollout in brief."""
+
+    key: int | str
+    id: str
+    task_index: int
+    prompt: str
+    status: str
+    attempts: int
+    spans: list[Attempt]
+    tokens: int | None = None
+    reward: float | None = None
+    error: str | None = None
+    stop_reason: str | None = None
+    run: str | None = None
+    taskset: str | None = None
+    block: int | None = None  # Where a report has its trace.
+
+
+class Update(msgspec.Struct):
+    version: str | None
+    start: float
+    end: float | None = None
+
+
+class Tally(msgspec.Struct):
+    ended: int
+    errors: int
+    retries: int
+    rewarded: int
+    reward: float | None
+
+
+def preview(prompt: object) -> str:
+    """The start of a task's prompt, or of the last text in it if it is a list of messages."""
+    pending = [prompt]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, str):
+            return " ".join(part[: 4 * _PREVIEW_CHARACTERS].split())[:_PREVIEW_CHARACTERS]
+        if isinstance(part, list):
+            pending += part
+        elif isinstance(part, dict):
+            pending.append(part.get("content") or part.get("text"))
+    return ""
