@@ -65,6 +65,10 @@ class Current(Loaded):
         if not isinstance(taskset := block.setdefault("taskset", {}), dict):
             raise Refused("args.taskset holds the taskset's settings, as in args.taskset.NAME=1.")
         taskset["id"] = name
+        for part in block.values():
+            harness = part.get("harness") if isinstance(part, dict) else None
+            if isinstance(harness, dict) and harness.get("id", "") is None:
+                harness["id"] = "null"  # `--set` has read the name as JSON, and None means bash.
         config = vf.resolve_env_config(copy.deepcopy(block))
         harnesses = config.agent_harnesses()
         for role, agent in agent_config_fields(config).items():

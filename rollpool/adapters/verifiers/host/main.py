@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -143,3 +144,4 @@ def main() -> None:
             os.environ.setdefault(name, nowhere)
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         asyncio.run(Host(replies).serve(requests))
+    gc.freeze()  # Collecting thousands of modules would hold up the exit for seconds.
