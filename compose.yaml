@@ -71,7 +71,7 @@ services:
     command:
       [rollpool, run, arithmetic, -n, "${TASKS:-16}", --broker, "tcp://broker:7420",
        --model, *model, --base-url, "http://model:8000/v1",
-       --sampling, temperature=0, --max-tokens, "160"]
+       --sampling, temperature=0, --max-tokens, "${MAX_TOKENS:-160}"]
     environment: { ROLLPOOL_KEY: /srv/rollpool/key/pool.key }
     volumes: ["key:/srv/rollpool/key:ro", "runs:/srv/rollpool/runs"]
     depends_on:

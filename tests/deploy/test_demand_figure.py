@@ -5,6 +5,7 @@ import pytest
 import rollpool as rp
 from rollpool_broker.demand import workers_wanted
 from rollpool_protocol.status import WorkerStatus
+from support.holding import hold
 from support.processes import wait_until
 from support.quiz import Question, Quiz
 
@@ -35,13 +36,7 @@ def test_rollouts_that_wait_for_a_resource_ask_for_more_nodes(model):
     class OnGpu(Quiz):
         requires: ClassVar = {"gpu": 1}
 
-    gate = model.gate()
-
-    async def script(request):
-        await gate.wait()
-        return "42"
-
-    model.script = script
+    hold(model)
     with rp.Pool(workers=1, resources={"gpu": 2}) as pool:
         for _ in range(10):
             pool.submit(OnGpu(), Question(), model.agent())

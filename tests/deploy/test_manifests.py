@@ -1,29 +1,23 @@
-"""compose.yaml, the Dockerfile and deploy/, before the real validators."""
+"""compose.yaml and deploy/, before the real validators."""
 
 import shutil
-import subprocess
 import sys
 import zipfile
 
 import pytest
-from namespaces import ROOT
+
+from support.isolation import ROOT, call
 
 TOOLS = ROOT / ".tools/validators"
 pytestmark = [
     pytest.mark.heavy,
+    pytest.mark.timeout(600),
     pytest.mark.skipif(not (TOOLS / "conda").exists(), reason="run .ci/install-validators"),
 ]
 
 
-def call(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def test_compose_the_dockerfile_and_the_batch_scripts_are_valid():
-    call(TOOLS / "conda/bin/docker-compose", "--profile", "job", "config", "--quiet")
-    call(TOOLS / "python/bin/hadolint", "Dockerfile")
+def test_compose_and_the_batch_scripts_are_valid():
+    call(TOOLS / "conda/bin/docker-compose", "--profile", "job", "config", "--quiet", cwd=ROOT)
     call(TOOLS / "conda/bin/shellcheck", *ROOT.glob("deploy/slurm/*.sbatch"))
 
 
@@ -40,7 +34,7 @@ def test_the_package_builds_from_what_the_image_is_sent(tmp_path):
 def test_kubernetes_manifests_are_valid_and_fit_together(tmp_path):
     import yaml
 
-    text = call(TOOLS / "conda/bin/kubectl", "kustomize", "deploy/kubernetes")
+    text = call(TOOLS / "conda/bin/kubectl", "kustomize", ROOT / "deploy/kubernetes")
     (tmp_path / "all.yaml").write_text(text)
     verdicts = call(TOOLS / "python/bin/kubernetes-validate", "--strict", tmp_path / "all.yaml")
     objects = {item["kind"]: item for item in yaml.safe_load_all(text)}

@@ -61,7 +61,7 @@ def test_a_missing_package_is_named_unless_only_the_client_imports_it(site, monk
         install(site, name, name, "1.0")
     packages = survey(
         "def load(): import rp_a\nif __name__ == '__main__': import rp_b\n"
-        "try: import rp_c, rp_nowhere\nexcept ImportError: pass"
+        "def main(): import rp_a\ntry: import rp_c, rp_nowhere\nexcept ImportError: pass"
     )
     sys.path.remove(str(site))
 

@@ -8,6 +8,7 @@ import pytest
 import rollpool as rp
 from rollpool.client.status import drain_nodes
 from rollpool_protocol.address import look_up, parse_address, published, reachable, resolve_bind
+from support.holding import hold
 from support.processes import ROLLPOOL, rollpool, wait_until
 from support.quiz import Question, Quiz
 
@@ -18,21 +19,12 @@ class Judged(Quiz):
     judge: rp.Agent
 
 
-def hold(model):
-    gate = model.gate()
-
-    async def script(request):
-        await gate.wait()
-        return "42"
-
-    model.script = script
-    return gate
-
-
 def test_peers_follow_a_broker_that_moves_and_its_journal_has_no_secret(cluster, model, tmp_path):
     def start_broker(place):
         flags = ["--state", "state", "--address-file", "address"]
-        return cluster.start([*ROLLPOOL, "broker", "--bind", f"ipc://{place}", *flags])
+        broker = cluster.start([*ROLLPOOL, "broker", "--bind", f"ipc://{place}", *flags])
+        assert broker.stdout.readline()  # Asking for the status waits only 5 s.
+        return broker
 
     cluster.address = f"file://{tmp_path}/address"
     url = f"{model.agent().base_url}?key={SECRETS[1]}"

@@ -1,6 +1,7 @@
 """A broker with a key, and peers that hold all of it, a worker's part, another, or none."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import shutil
@@ -17,6 +18,7 @@ from rollpool_protocol import curve, keys, wire
 from rollpool_protocol.link import STRANGERS_BYTES, Listener
 from rollpool_protocol.session import FRAME_BYTES, HEADER, VERSION, Kind, Session, parse_frame
 from rollpool_protocol.sockets import DialSocket, ListenSocket, new_peer_id
+from support.holding import hold
 from support.model import ScriptedModel
 from support.processes import ROLLPOOL, Cluster, rollpool, wait_until
 from support.quiz import Question, Quiz, play
@@ -71,9 +73,30 @@ def test_a_bad_key_file_is_named_with_its_fault(tmp_path, change, complaint):
         rp.Pool.connect("127.0.0.1:1", key=tmp_path / "key")
 
 
-def test_a_key_pasted_into_the_variable_is_not_shown(monkeypatch):
-    monkeypatch.setenv("ROLLPOOL_KEY", (SAMPLES / "format-1.full.json").read_text())
-    with pytest.raises(rp.UsageError, match=r"^ROLLPOOL_KEY: give the path of a key file, not its"):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_survives_being_copied(tmp_path, encoding):
+    sample = SAMPLES / "format-1.full.json"
+    (tmp_path / "data").write_text(f" {sample.read_text()}\n", encoding, newline="\r\n")
+    (tmp_path / "data").chmod(0o440)
+    (tmp_path / "key").symlink_to("data")  # As Kubernetes mounts a secret.
+    assert keys.read_key(tmp_path / "key") == keys.read_key(sample)
+
+
+@pytest.mark.parametrize(
+    "paste",
+    [
+        bytes,
+        base64.b64encode,
+        base64.encodebytes,
+        lambda text: text.replace(b'"', b""),
+        lambda text: json.loads(text)["worker_secret"].encode(),
+    ],
+    ids=["whole", "base64", "wrapped", "unquoted", "one secret"],
+)
+def test_a_key_pasted_into_the_variable_is_not_shown(monkeypatch, paste):
+    text = paste((SAMPLES / "format-1.worker.json").read_bytes())
+    monkeypatch.setenv("ROLLPOOL_KEY", text.decode())
+    with pytest.raises(rp.UsageError, match=r"^ROLLPOOL_KEY: give the path .* its contents\.$"):
         rp.Pool.connect("127.0.0.1:1")
 
 
@@ -115,12 +138,37 @@ def answers_to(cluster, routing_id, *messages):
     return said, bytes(frame.payload).decode()
 
 
-@pytest.mark.parametrize("greeting", [[], [wire.NodeHello("host")]], ids=["stranger", "node"])
-def test_a_clients_messages_do_nothing_under_a_workers_key(keyed, greeting):
-    messages = [*greeting, wire.WireJob(1, b""), wire.StatusRequest()]
-    said, refusal = answers_to(keyed, new_peer_id().encode(), *messages)
-    assert "cannot" in refusal
-    assert all(isinstance(message, wire.Demand) for message in said)
+OPENINGS = [
+    wire.ClientHello("run", True, None, [], []),
+    wire.StatusRequest(detailed=True, rollout="r"),
+    wire.Drain([], 0),
+]
+ORDERS = [
+    wire.WireJob(1, b""),
+    wire.WireTask("r", 1, 1, b"", "", 0, 0),
+    wire.Cancel("r", 1),
+    wire.Park("r"),
+    wire.Release(["r"]),
+    wire.Bookmark("key", b""),
+    wire.CloseJob(1),
+    wire.Policy("run", 1, weights=wire.Weights.DRAINING),
+]
+ROLES = {
+    "stranger": [],
+    "node": [wire.NodeHello("host")],
+    "worker": [wire.WorkerHello("node", "host", 1, 1, False, 0, [], [])],
+}
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_clients_messages_do_nothing_under_a_workers_key(keyed, role):
+    for message in OPENINGS + ORDERS:
+        # A stranger's order is taken to trail a goodbye, so only an opening draws the refusal.
+        last = OPENINGS[:1] if role == "stranger" and message in ORDERS else []
+        said, refusal = answers_to(keyed, new_peer_id().encode(), *ROLES[role], message, *last)
+        assert "cannot" in refusal
+        assert all(isinstance(answer, wire.Demand | wire.WorkerWelcome) for answer in said)
+    assert "run" not in [run["name"] for run in keyed.status()["runs"]]
 
 
 def test_a_workers_key_cannot_take_a_clients_place(keyed):
@@ -128,13 +176,7 @@ def test_a_workers_key_cannot_take_a_clients_place(keyed):
         ScriptedModel() as model,
         rp.Pool.connect(keyed.address, key=keyed.folder / "full") as pool,
     ):
-        gate = model.gate()
-
-        async def script(request):
-            await gate.wait()
-            return "42"
-
-        model.script = script
+        gate = hold(model)
         future = pool.submit(Quiz(), Question(), model.agent())
         wait_until(lambda: gate.waiting)
         (run,) = (run for run in pool.status()["runs"] if run["in_flight"])

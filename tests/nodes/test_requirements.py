@@ -6,7 +6,7 @@ import pytest
 
 import rollpool as rp
 from rollpool_broker.core import BrokerCore
-from rollpool_broker.effects import Received, Send, Tick, Write
+from rollpool_broker.effects import Disconnected, Received, Send, Tick, Write
 from rollpool_protocol import wire
 from rollpool_protocol.traits import traits_of
 from support.quiz import Question, Quiz, play
@@ -27,6 +27,14 @@ class Bench:
         for _ in range(seconds):
             self.now += 1
             self._carry_out(self.core.handle(Tick(), self.now))
+
+    def restart(self):
+        self.core = BrokerCore(1000, 10, True)
+        self.core.restore([(owner, row) for (owner, _), row in sorted(self.rows.items())], self.now)
+
+    def status(self):
+        self.say("operator", wire.StatusRequest())
+        return self.heard("operator", wire.StatusReply)[-1].status
 
     def node(self, name, has, workers=1):
         self.say(name, wire.NodeHello(name, traits_of(has, "has")))
@@ -91,8 +99,7 @@ def test_a_restarted_broker_counts_what_workers_that_are_not_yet_back_hold():
     bench.node("a", {"gpu": 1})
     bench.submit({"gpu": 1}, 2)
     ((worker, lease),) = held = bench.leases("a")
-    bench.core = BrokerCore(1000, 10, True)
-    bench.core.restore([(owner, row) for (owner, _), row in sorted(bench.rows.items())], bench.now)
+    bench.restart()
 
     bench.worker("a-new", "a", {"gpu": 1})
     bench.wait(2)
@@ -107,9 +114,8 @@ def test_work_that_no_node_suits_is_reported_until_one_joins():
     bench.node("a", {"gpu": 1})
     job = bench.submit({"gpu": 2}, 3)
     bench.wait(2)
-    bench.say("operator", wire.StatusRequest())
     assert bench.heard("client", wire.Unattended)[-1] == wire.Unattended(2, job)
-    assert bench.heard("operator", wire.StatusReply)[-1].status.unplaceable == 3
+    assert bench.status().unplaceable == 3
 
     bench.node("b", {"gpu": 2})
     bench.sent.clear()
@@ -140,6 +146,31 @@ def test_the_suspects_of_a_crash_are_set_apart_on_a_node_that_suits_them():
     bench.worker("b-apart", "b", {"gpu": 2}, quarantine=True)
     assert bench.leases("b")
     assert not bench.leases("a")
+
+
+@pytest.mark.parametrize("others", [[], ["a"]], ids=["no node", "no node that suits"])
+def test_suspects_whose_node_has_gone_are_reported(others):
+    bench = Bench()
+    for name in others:
+        bench.node(name, {})
+    bench.node("b", {"gpu": 2})
+    job = bench.submit({"gpu": 1}, 2)
+    bench.say("b", wire.WorkerExited("b0", "crashed", True, []))
+    bench.core.handle(Disconnected("b"), bench.now)
+    bench.wait(4)
+    assert bench.heard("client", wire.Unattended)[-1].job == (job if others else None)
+
+
+def test_a_job_that_the_journal_left_out_asks_for_no_workers_until_it_is_sent_again():
+    bench, job = Bench(), wire.WireJob(1, b"secret", confidential=True)
+    bench.say("client", job, wire.WireTask("r", 1, job.id, b"", "", 0, 0))
+    bench.restart()
+    bench.node("a", {}, workers=0)
+    assert (bench.status().queued, bench.status().demand) == (1, 0)
+    assert not any(demand.queued for demand in bench.heard("a", wire.Demand))
+
+    bench.say("client", wire.ClientHello("run", True, None, [1], [job.id]), job)
+    assert bench.status().demand == bench.heard("a", wire.Demand)[-1].queued == 1
 
 
 class Demanding(Quiz):

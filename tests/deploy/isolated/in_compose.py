@@ -8,29 +8,17 @@ import json
 import os
 import shlex
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 import yaml
 
 import rollpool as rp
+from support.isolation import PATIENCE_S, ROOT, call, until
 from support.processes import Cluster
 
-ROOT = Path(__file__).parents[3]
 TOOLS = ROOT / ".tools/validators/conda/bin"
 HOME = "/srv/rollpool"
-
-
-def call(*command):
-    return subprocess.check_output(list(map(str, command)), text=True, cwd=ROOT)
-
-
-def until(condition, what):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.25)  # Each look starts a program.
 
 
 class Engine(Cluster):
@@ -87,7 +75,7 @@ def engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compose(engine):
-    config = call(TOOLS / "docker-compose", "--profile", "job", "config", "--format", "json")
+    config = call(TOOLS / "docker-compose", "--profile=job", "config", "--format=json", cwd=ROOT)
     services, containers = json.loads(config)["services"], {}
 
     def up(name, scale=1):
@@ -97,7 +85,7 @@ def compose(engine):
                 if need["condition"] == "service_healthy":
                     engine.healthy(container, *services[other]["healthcheck"]["test"][1:])
                 else:
-                    assert container.wait(240) == 0
+                    assert container.wait(PATIENCE_S) == 0
         volumes = [
             (v["source"], v["target"], v.get("read_only", False)) for v in service["volumes"]
         ]
@@ -113,23 +101,25 @@ def compose(engine):
 
 
 def test_a_job_runs_on_scaled_workers(engine, compose):
-    compose("model")
+    [model] = compose("model")
     workers = compose("worker", scale=2)
     [job] = compose("job")
-    assert job.wait(400) == 0
+    assert job.wait(PATIENCE_S) == 0
     traces = list(rp.read_traces(next((engine.folder / "runs").iterdir())))
     assert [trace.status for trace in traces] == ["ok", "ok"]
     assert all(trace.usage.completion_tokens for trace in traces)
     assert engine.exec(workers[0], "ls", HOME).stdout.split() == ["worker-key"]
-    for worker in workers:
-        worker.terminate()
-    assert [worker.wait(240) for worker in workers] == [0, 0]
+    for container in (model, *workers):
+        container.terminate()
+    assert [worker.wait(PATIENCE_S) for worker in workers] == [0, 0]
 
 
 def test_pods_answer_their_probes_and_the_autoscaler(engine, compose):
-    assert compose("keys")[0].wait(240) == 0  # A second `up` must find the keys and leave them.
+    assert compose("keys")[0].wait(PATIENCE_S) == 0  # A second `up` leaves the keys alone.
     token, pods = "0123456789abcdef", {}
-    for item in yaml.safe_load_all(call(TOOLS / "kubectl", "kustomize", "deploy/kubernetes")):
+    for item in yaml.safe_load_all(
+        call(TOOLS / "kubectl", "kustomize", ROOT / "deploy/kubernetes")
+    ):
         if "template" in item["spec"]:
             [spec] = item["spec"]["template"]["spec"]["containers"]
             env = {variable["name"]: variable.get("value", token) for variable in spec["env"]}

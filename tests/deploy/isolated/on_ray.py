@@ -1,4 +1,4 @@
-"""A real Ray cluster: a head that takes no work, and two nodes of one CPU each."""
+"""A real Ray cluster: two nodes of one CPU each, of which one is the head."""
 
 import contextlib
 import os
@@ -8,30 +8,40 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from typing import ClassVar
 
 import psutil
 import pytest
 import ray
 
 import rollpool as rp
-from support.processes import Cluster, is_running, wait_until
+from support.holding import hold
+from support.isolation import PATIENCE_S, until
+from support.processes import Cluster, is_running
 from support.quiz import Question, Quiz
 
-PATIENCE_S = 180
 HEAD = "127.0.0.1:6399"
 
 
+class OnGpu(Quiz):
+    requires: ClassVar = {"gpu": 1}
+
+
 class Machines(Cluster):
-    def add(self, cpus, *flags):
+    def add(self, *flags):
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
-        command += ["--num-cpus", cpus, "--node-ip-address", "127.0.0.1"]
-        command += ["--object-store-memory", 80 << 20, "--disable-usage-stats"]
-        process = self.start(command, stderr=subprocess.STDOUT)
+        command += ["--num-cpus=1", "--node-ip-address=127.0.0.1", "--disable-usage-stats"]
+        command += [f"--object-store-memory={80 << 20}", "--include-log-monitor=false"]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]  # Or both hand out the same.
         lines = []
-        for line in process.stdout:
-            if "runtime started" in line:
-                return process
-            lines.append(line)
+        for _ in range(4):  # Ray gives its own start 30 s, however busy the machine is.
+            process = self.start(command, stderr=subprocess.STDOUT, start_new_session=True)
+            for line in process.stdout:
+                if "runtime started" in line:
+                    return process
+                lines.append(line)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError("".join(lines))
 
 
@@ -41,9 +51,8 @@ def machines(tmp_path_factory):
     os.environ["RAY_ADDRESS"] = HEAD
     machines = Machines(tmp_path_factory.mktemp("ray"))
     try:
-        machines.add(0, "--head", "--port", 6399, "--include-dashboard=false")
-        for _ in range(2):
-            machines.add(1, "--address", HEAD)
+        machines.add("--head", "--port=6399", "--include-dashboard=false")
+        machines.other = psutil.Process(machines.add("--address", HEAD).pid)
         yield machines
     finally:
         ray.shutdown()
@@ -55,21 +64,6 @@ def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def until(condition, what):
-    return wait_until(condition, what, PATIENCE_S)
-
-
-def hold(model):
-    gate = model.gate()
-
-    async def script(request):
-        await gate.wait()
-        return "42"
-
-    model.script = script
-    return gate
 
 
 def cpus_asked_for():
@@ -98,7 +92,7 @@ def test_nodes_that_cannot_start_end_the_pool_with_the_reason(machines, tmp_path
     path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
     broken = {"runtime_env": {"env_vars": {"PYTHONPATH": path}}}
     with pytest.raises(rp.PoolError, match=r"(?s)installed on every Ray node.*not installed here"):
-        rp.Pool(workers=1, nodes=2, ray_options=broken).__enter__()
+        rp.Pool(workers=1, nodes=1, ray_options=broken).__enter__()
     with pytest.raises(rp.UsageError, match="num_cups"):
         rp.Pool(nodes=1, ray_options={"num_cups": 1}).__enter__()
 
@@ -107,17 +101,18 @@ def test_a_killed_machine_or_broker_costs_no_rollout(machines, model):
     gate = hold(model)
     with rp.Pool(workers=1, nodes=2, capacity=4) as pool:
         first = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
-        homes = [next(p for p in w.parents() if p.name() == "raylet").parent() for w in first]
-        assert len(set(homes)) == 2
+        [doomed] = [worker for worker in first if machines.other in worker.parents()]
+        with pytest.raises(rp.PoolError, match=r"no node has .*gpu=1.*ray_options"):
+            pool.submit(OnGpu(), Question(), model.agent()).result(PATIENCE_S)
         futures = [pool.submit(Quiz(), Question(), model.agent()) for _ in range(20)]
         until(lambda: gate.waiting == 8, "both machines to fill")
 
-        kill([homes[0], *homes[0].children(recursive=True)])
-        machines.add(1, "--address", HEAD)
+        kill([machines.other, *machines.other.children(recursive=True)])
+        machines.add("--address", HEAD)
 
         def replaced():
             workers = pool.status()["workers"]
-            fresh = first[0].pid not in [worker["pid"] for worker in workers]
+            fresh = doomed.pid not in [worker["pid"] for worker in workers]
             return fresh and [worker["in_flight"] for worker in workers] == [4, 4]
 
         until(replaced, "a new supervisor to take the lost one's place")

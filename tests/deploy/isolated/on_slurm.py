@@ -3,9 +3,7 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -15,9 +13,10 @@ import pytest
 import rollpool as rp
 from rollpool.client.status import fetch_status
 from rollpool_protocol.keys import read_key
+from support.isolation import ROOT, call, until
 from support.processes import Cluster
 
-SCRIPTS = Path(__file__).parents[3] / "deploy/slurm"
+SCRIPTS = ROOT / "deploy/slurm"
 NODES = range(1, 6)
 SETTINGS = """
     ClusterName=test SlurmctldHost=head(127.0.0.1) SlurmUser=root MpiDefault=none
@@ -46,18 +45,6 @@ with rp.Pool.connect("file://pool/address", run="training") as pool:
     futures = [pool.submit(Quiz(), Question(prompt=f"q{n}"), agent, id=f"r{n}") for n in range(8)]
     json.dump({f.id: f.result().reward for f in futures}, open("rewards.json", "w"))
 """
-
-
-def call(*command):
-    return subprocess.check_output(list(map(str, command)), text=True).strip()
-
-
-def until(condition, what):
-    deadline = time.monotonic() + 180
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.25)  # Each look starts a program.
-    return value
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +130,7 @@ def test_a_requeued_job_goes_on_from_other_hosts(folder, model, monkeypatch):
     (folder / "trainer.py").write_text(TRAINER)
     training = sbatch("train.sbatch", "pool", sys.executable, "trainer.py", model.url)
     pool_of("n1", "n2")
-    until(lambda: gate.waiting == 7 and hosts_and_status()[1]["finished"] == 1, "the rollouts")
+    until(lambda: gate.waiting == 7 and hosts_and_status()[1].get("finished") == 1, "the rollouts")
     joiner = sbatch("workers.sbatch", "pool")
     before, status = pool_of("n1", "n2", "n3")
     assert (folder / "pool/address").read_text().startswith("tcp://n1:")
