@@ -63,6 +63,7 @@ class Flags:
     out: Path | None
     rerun_errors: bool
     accept_changes: bool
+    http: str | None = None
 
     def __post_init__(self) -> None:
         for param in run.params:
@@ -154,6 +155,8 @@ class Flags:
                 memory_limit_bytes=self.memory_limit,
                 traits=node_traits(dict(self.labels), dict(self.resources)),
             )
+        if self.http is not None:
+            raise UsageError("with --broker, give --http to `rollpool broker`.")
         if self.labels or self.resources:
             raise UsageError("with --broker, give --label and --resource to `rollpool worker`.")
         if self.workers or self.capacity or self.memory_limit:

@@ -12,7 +12,7 @@ from rollpool.cli.run import run
 from rollpool_episode.task import Task, Taskset
 from rollpool_protocol.text import encodable
 
-_FOR_ONE_CALL = ("out", "rerun_errors", "accept_changes")
+_FOR_ONE_CALL = ("out", "rerun_errors", "accept_changes", "http")
 _REFERENCE = re.compile(r"([A-Za-z]+ )?\$\{\w+\}")
 _SECRET_NAME = re.compile(r"(?i)(.*[_-])?(api[_-]?key|token|secret|password|credentials?)")
 _SECRET_IN_TEXT = re.compile(
