@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -50,7 +51,9 @@ class Rescoring:
                 if again.lacked_runtime:
                     await session.play(again := Regrade(job, row, saved, replay=True))
             self.notes["replayed, to rebuild their state"] += again.replay
-            self.notes["of those, with tool results unlike the saved ones"] += again.drifted
+            self.notes["of those, with tool results or instructions unlike the saved ones"] += (
+                again.drifted
+            )
             if (error := again.outcome.error) is not None and error.code == "unrepeatable":
                 again.outcome.error = Failure("scoring", _UNREPEATABLE, error.code)
             return again
@@ -76,7 +79,7 @@ class Rescoring:
 
     async def _groups(self) -> AsyncGenerator[list[Trace], None]:
         waiting: defaultdict[str, list[Trace]] = defaultdict(list)
-        for trace in read_traces(self._path):
+        for trace in islice(read_traces(self._path), self.total):  # A run may still be writing.
             waiting[trace.group_id].append(trace)
             if len(waiting[trace.group_id]) == self._sizes[trace.group_id]:
                 yield sorted(waiting.pop(trace.group_id), key=lambda trace: trace.rollout_index)

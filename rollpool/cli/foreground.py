@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import psutil
 import uvloop
 
 from rollpool.cli.config import Typed
@@ -40,9 +41,10 @@ def in_foreground(
 
     raise_file_limit()
     reaping.adopt_orphans()
+    earlier = {child.pid for child in psutil.Process().children()}  # Such as a local model.
     try:
         return uvloop.run(main())
     except (KeyboardInterrupt, asyncio.CancelledError):
         raise PoolError("interrupted.") from None
     finally:
-        reaping.kill_descendants()
+        reaping.kill_descendants(earlier)

@@ -17,7 +17,7 @@ def cli(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     # These are for a process of its own: here they would take over pytest's children and timer.
     monkeypatch.setattr(foreground.reaping, "adopt_orphans", lambda: None)
-    monkeypatch.setattr(foreground.reaping, "kill_descendants", lambda: None)
+    monkeypatch.setattr(foreground.reaping, "kill_descendants", lambda _: None)
     monkeypatch.setattr(foreground.Foreground, "break_stalls", lambda _: None)
     return lambda *words: CliRunner().invoke(_rollpool, list(words), catch_exceptions=False)
 

@@ -13,7 +13,8 @@ class Q(rp.Task):
 
     @rp.reward(weight=2)
     def exact(self, trace):
-        return 1 / len(trace.last_reply) if self.id == "fragile" else trace.last_reply == self.answer
+        reply = trace.last_reply
+        return 1 / len(reply) if self.id == "fragile" else reply == self.answer
 
     def solution(self):
         return self.reference

@@ -25,7 +25,7 @@ NOWHERE = "http://scripted.invalid/v1"
 
 
 def without_model(agent: Agent) -> Agent:
-    changes = {"base_url": NOWHERE, "api_key_env": None, "headers": {}, "tokens": False}
+    changes: Json = {"base_url": NOWHERE, "api_key_env": None, "headers": {}, "tokens": False}
     return agent.model_copy(update=changes)
 
 
