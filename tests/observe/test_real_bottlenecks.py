@@ -1,4 +1,4 @@
-"""Each cause is made the limit in turn, by so much that a busy machine cannot change the verdict."""
+"""Each cause is the limit in turn, by so much that a busy machine cannot change the verdict."""
 
 import asyncio
 import json
