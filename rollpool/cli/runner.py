@@ -68,7 +68,7 @@ def execute(flags: Flags, plan: Plan, typed: Typed, resume_at: Path | None = Non
             url = stack.enter_context(local_server(flags.model))
             plan = replace(plan, agent=agent.model_copy(update={"base_url": url}))
         started = time.monotonic()
-        error = uvloop.run(_play(plan, target, folder))
+        error = uvloop.run(_play(plan, target, folder, flags.http))
         if folder.summary.count:
             _report(folder, time.monotonic() - started, error, plan.concurrency)
     if error is not None:
@@ -78,7 +78,9 @@ def execute(flags: Flags, plan: Plan, typed: Typed, resume_at: Path | None = Non
     return int(folder.summary.statuses["ok"] < folder.summary.count)
 
 
-async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) -> Exception | None:
+async def _play(
+    plan: Plan, target: Remote | NodeSettings, folder: RunFolder, http: str | None
+) -> Exception | None:
     """Returns whatever stopped the run early."""
     task = asyncio.current_task()
     assert task is not None
@@ -93,7 +95,7 @@ async def _play(plan: Plan, target: Remote | NodeSettings, folder: RunFolder) ->
         on_group_rewards=folder.keep_groups_whole,
     )
     try:
-        desk = await Desk.open(target)
+        desk = await Desk.open(target, http)
         try:
             with progress.shown(desk.connection.core.in_flight):
                 await _record(desk, plan, folder)
