@@ -38,7 +38,7 @@ _OUR_PACKAGES = ["rollpool", "rollpool_episode", "rollpool_protocol", "rollpool_
 class Bubblewrap(LocalRuntime):
     name = "bubblewrap"
     isolated = True
-    writable = ("/", "/dev/shm")
+    writable: tuple[str, ...] = ("/", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
         if (root := sandbox.image) is not None:
