@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rollpool.cli import options
+from rollpool.cli import http, options
 from rollpool.cli.options import pairs_option
 from rollpool.cli.services import key_option, label_option, resource_option
 
@@ -115,6 +115,7 @@ _COUNT = click.IntRange(1)
     type=click.Path(file_okay=False, path_type=Path),
     help="The run's folder. If it has traces, finish what is missing.  [default: under runs/]",
 )
+@http.option("a live page of the run")
 @click.option("--rerun-errors", is_flag=True, help="Also run again the folder's failed rollouts.")
 @click.option("--accept-changes", is_flag=True, help="Continue a folder made with other settings.")
 @click.pass_context

@@ -16,6 +16,7 @@ _RUN_ONLY: dict[str, Any] = {
     "out": None,
     "rerun_errors": False,
     "accept_changes": False,
+    "http": None,  # The live page. This command has a flag of that name for its callers.
 }
 
 
