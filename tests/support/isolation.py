@@ -50,8 +50,8 @@ def call(*command, cwd=None):
 
 def until(condition, what):
     """Like `wait_until`, where each look starts a program or asks a server."""
-    deadline = time.monotonic() + PATIENCE_S
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.25)
+        assert (waited_s := time.monotonic() - start) < PATIENCE_S, f"gave up waiting for {what}"
+        time.sleep(min(2, 0.1 + waited_s / 10))  # Looking often would slow a busy machine further.
     return value

@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from typing import ClassVar
 
@@ -16,15 +14,11 @@ import ray
 
 import rollpool as rp
 from support.holding import hold
-from support.isolation import PATIENCE_S, until
+from support.isolation import PATIENCE_S, call, until
 from support.processes import Cluster, is_running
 from support.quiz import Question, Quiz
 
 HEAD = "127.0.0.1:6399"
-
-
-class OnGpu(Quiz):
-    requires: ClassVar = {"gpu": 1}
 
 
 class Machines(Cluster):
@@ -47,7 +41,8 @@ class Machines(Cluster):
 
 @pytest.fixture(scope="module")
 def machines(tmp_path_factory):
-    os.environ["RAY_TMPDIR"] = folder = tempfile.mkdtemp(dir="/tmp")  # Sockets need a short path.
+    call("mount", "-t", "tmpfs", "none", "/srv")  # Sockets need a short path.
+    os.environ["RAY_TMPDIR"] = "/srv"
     os.environ["RAY_ADDRESS"] = HEAD
     machines = Machines(tmp_path_factory.mktemp("ray"))
     try:
@@ -57,7 +52,6 @@ def machines(tmp_path_factory):
     finally:
         ray.shutdown()
         kill(psutil.Process().children(recursive=True))
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def kill(processes):
@@ -98,6 +92,9 @@ def test_nodes_that_cannot_start_end_the_pool_with_the_reason(machines, tmp_path
 
 
 def test_a_killed_machine_or_broker_costs_no_rollout(machines, model):
+    class OnGpu(Quiz):  # In here, or this file and all of Ray would be sent along as local code.
+        requires: ClassVar = {"gpu": 1}
+
     gate = hold(model)
     with rp.Pool(workers=1, nodes=2, capacity=4) as pool:
         first = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
