@@ -46,7 +46,7 @@ class VerifiersTask(ForeignTask):
     """The rest of the environment's row."""
 
     is_served: ClassVar[bool] = False
-    _answer: Answer = PrivateAttr()
+    _answer: Answer | None = PrivateAttr(None)
     _handed: dict[str, Call] = PrivateAttr()
 
     @classmethod
@@ -89,6 +89,8 @@ class VerifiersTask(ForeignTask):
             _require_success(result)
 
     async def score(self, play: "Play") -> Outcome:
+        if self._answer is None:
+            raise Fault("scoring", "verifiers scores an episode only as it plays it")
         try:
             result = await _result(self._answer, "scoring")
         finally:

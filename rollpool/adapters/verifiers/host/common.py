@@ -8,8 +8,10 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# How the interception server refuses a call once the agent has met a limit.
-LIMITS = ("max_turns", "token_budget", "time_budget", "context")
+# The codes with which the interception server refuses a call once the agent has met a limit. A
+# rollout's key is withdrawn when its time is up, which a call may learn before the host is told.
+LIMITS = {name: name for name in ("max_turns", "token_budget", "time_budget", "context")}
+LIMITS["invalid_api_key"] = "time_budget"
 _BATCH, _BATCH_S = 256, 0.05
 
 

@@ -64,6 +64,9 @@ class _Client(EvalClient):  # type: ignore[misc]
 
 
 def _limit_in(text: str) -> str | None:
+    """By the message, since not every dialect has a code."""
+    if text.startswith("upstream 401: "):
+        return LIMITS["invalid_api_key"]
     try:
         message = json.loads(text.removeprefix("upstream 400: "))["error"]["message"]
     except (ValueError, KeyError, TypeError):

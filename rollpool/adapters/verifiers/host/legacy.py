@@ -44,7 +44,7 @@ class _Client(OpenAIChatCompletionsClient):  # type: ignore[misc]
                 return await super().get_native_response(*args, **options)
             except openai.APIError as error:
                 if error.code in LIMITS:
-                    self.rollout.stop(str(error.code))
+                    self.rollout.stop(LIMITS[str(error.code)])
                 if not self.rollout.stopped:
                     raise
         # The one exception on which a rollout ends without an error, and is scored.
