@@ -1,13 +1,12 @@
-from typing import ClassVar
-
 import pytest
 
 import rollpool as rp
 from rollpool_broker.demand import workers_wanted
 from rollpool_protocol.status import WorkerStatus
+from support.gpu_quiz import OnGpu
 from support.holding import hold
 from support.processes import wait_until
-from support.quiz import Question, Quiz
+from support.quiz import Question
 
 
 def worker(in_flight, capacity=100, cpu=0.0, quarantine=False):
@@ -33,9 +32,6 @@ def test_workers_wanted(workers, queued, wanted):
 
 
 def test_rollouts_that_wait_for_a_resource_ask_for_more_nodes(model):
-    class OnGpu(Quiz):
-        requires: ClassVar = {"gpu": 1}
-
     hold(model)
     with rp.Pool(workers=1, resources={"gpu": 2}) as pool:
         for _ in range(10):

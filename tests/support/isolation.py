@@ -52,6 +52,7 @@ def until(condition, what):
     """Like `wait_until`, where each look starts a program or asks a server."""
     start = time.monotonic()
     while not (value := condition()):
-        assert (waited_s := time.monotonic() - start) < PATIENCE_S, f"gave up waiting for {what}"
+        waited_s = time.monotonic() - start
+        assert waited_s < PATIENCE_S, f"gave up waiting for {what}"
         time.sleep(min(2, 0.1 + waited_s / 10))  # Looking often would slow a busy machine further.
     return value

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from typing import ClassVar
 
 import psutil
 import pytest
 import ray
 
 import rollpool as rp
+from support.gpu_quiz import OnGpu
 from support.holding import hold
 from support.isolation import PATIENCE_S, call, until
 from support.processes import Cluster, is_running
@@ -92,9 +92,6 @@ def test_nodes_that_cannot_start_end_the_pool_with_the_reason(machines, tmp_path
 
 
 def test_a_killed_machine_or_broker_costs_no_rollout(machines, model):
-    class OnGpu(Quiz):  # In here, or this file and all of Ray would be sent along as local code.
-        requires: ClassVar = {"gpu": 1}
-
     gate = hold(model)
     with rp.Pool(workers=1, nodes=2, capacity=4) as pool:
         first = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
