@@ -82,7 +82,7 @@ def diagnose(
         held = sum(span.held_s for span in spans) / total
         suspects = shares | {"model": shares["model"] - held, "held": held}
         limit = max(_ADVICE, key=suspects.__getitem__)
-        sentence = _ADVICE[limit].format(share=f"{suspects[limit]:.0%}")
+        sentence = _ADVICE[limit].format(share=f"{shares.get(limit, held):.0%}")
     return Bottleneck(limit, sentence, shares, mean_s, len(spans))
 
 
