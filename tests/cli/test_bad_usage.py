@@ -113,7 +113,7 @@ def test_an_error_in_the_users_code_shows_their_traceback_alone(runs, tmp_path, 
     (tmp_path / "quiz.py").write_text(QUIZ.replace(old, new))
     done = runs.run()
     assert done.returncode == status
-    (frame,) = [line for line in done.stderr.splitlines() if line.startswith('  File "')]
+    (frame,) = [line for line in done.stderr.splitlines() if line.lstrip().startswith('File "')]
     assert "quiz.py" in frame
     assert "1 / 0" in done.stderr and "ZeroDivisionError" in done.stderr
 

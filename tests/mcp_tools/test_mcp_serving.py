@@ -181,6 +181,7 @@ def play_through_a_crash(pool, model, folder, turns, first=()):
     return play(pool, model.agent(harness=McpAgent(first=first)), Counted(), sharing(folder=folder))
 
 
+@pytest.mark.slow
 def test_after_a_crash_calls_are_replayed_and_unrepeatable_ones_are_not_run(
     doomed_pool, model, tmp_path
 ):
