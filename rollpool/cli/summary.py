@@ -177,7 +177,6 @@ class Summary:
         for kind, count in self.errors.most_common():
             id, message = self._examples[kind]
             example = printable(f"{shorten(message.strip(), 3000)}\n(rollout {id})")
-            example = example.replace("\n", "\n    ")
             lines.append(f"{count:,} {kind} error{'s, such as' * (count > 1)}: {example}")
         return lines
 
