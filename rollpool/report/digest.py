@@ -24,7 +24,7 @@ class RunDigest:
         self.rows: list[Row] = []
         self.identities: list[bytes] = []  # Of each row's task.
         self._timed: list[tuple[Span, Row]] = []
-        self._first_use: dict[int, float] = {}
+        self._first_seen: dict[int, float] = {}  # When a rollout first ended with each version.
 
     def add(self, trace: Trace) -> Row:
         row = Row(
@@ -46,7 +46,7 @@ class RunDigest:
             row.spans.append(Attempt(span.worker, start, end))
             self._timed.append((span, row))
             if (versions := trace.versions) is not None:
-                self._first_use[versions[0]] = min(start, self._first_use.get(versions[0], start))
+                self._first_seen[versions[1]] = min(end, self._first_seen.get(versions[1], end))
         self.rows.append(row)
         self.identities.append(_identity(trace))
         return row
@@ -56,7 +56,7 @@ class RunDigest:
         rewards = [row.reward for row in rows if row.reward is not None]
         errors = sum(row.status == "error" for row in rows)
         retries = sum(max(0, row.attempts - 1) for row in rows)
-        later = sorted(self._first_use.items())[1:]
+        later = sorted(self._first_seen.items())[1:]
         return {
             "title": self.title,
             "now": max((span.ended_at for span in spans), default=0),

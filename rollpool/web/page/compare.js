@@ -118,7 +118,8 @@ export class Comparison {
     const label = (row) => (row.status === "ok" ? score(row.reward) : row.status);
     const options = keys.slice(0, 64).map((key) => [key, label(rows[key])]);
     const choose = (key) => adjust({ [field]: key });
-    fill(picker, h("h2", `${SIDE_NAMES[n]}: ${title}`), choice(options, chosen, choose));
+    const rollouts = h("span", "Rollouts", choice(options, chosen, choose));
+    fill(picker, h("h2", `${SIDE_NAMES[n]}: ${title}`), rollouts);
     viewer.show(rows[chosen], read);
   }
 }

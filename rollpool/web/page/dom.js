@@ -12,10 +12,18 @@ export function visible(text) {
   });
 }
 
+/** A redraw must not cost a keyboard its place. */
+const twinOf = (control, within) =>
+  [...within.querySelectorAll(control.tagName)].find((c) => c.textContent === control.textContent);
+
 /** Replace what an element holds. Lists are flattened, and null, false and "" left out. */
 export function fill(element, ...children) {
   const kept = children.flat(Infinity).filter((child) => child || child === 0);
-  element.replaceChildren(...kept.map((child) => (child instanceof Node ? child : visible(child))));
+  const focused = element.contains(document.activeElement) && document.activeElement;
+  const content = new DocumentFragment();
+  for (const child of kept) content.append(child instanceof Node ? child : visible(child));
+  element.replaceChildren(content);
+  if (focused?.matches?.("a, button")) twinOf(focused, element)?.focus({ preventScroll: true });
   return element;
 }
 

@@ -87,7 +87,7 @@ function workerTable({ workers }) {
     duration(worker.loop_lag_s),
   ];
   const body = table(["Worker", "In flight", "CPU", "Memory", "Loop lag"], workers.map(cells));
-  return card("Workers", null, workers.length ? h(".scrolls", body) : note("None is connected."));
+  return card("Workers", null, workers.length ? body : note("None is connected."));
 }
 
 function endings(rows) {

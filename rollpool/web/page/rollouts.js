@@ -76,9 +76,7 @@ export class Rollouts {
       );
     const turn = (to) => (adjust({ page: to }), this.#list.scrollTo(0, 0));
     const [shown, buttons] = paged(this.found, page, turn);
-    const focused = this.#list.contains(document.activeElement);
     fill(this.#list, shown.map(item));
     fill(this.#pager, buttons);
-    if (focused) this.#list.querySelector("[aria-current=true]")?.focus({ preventScroll: true });
   }
 }

@@ -24,7 +24,8 @@ export class Shell {
 
   show(byReader) {
     const state = this.current();
-    if (!state) return;
+    // A link that is replaced between press and release is never clicked.
+    if (!state || (!byReader && this.#main.querySelector(":is(a, button):active"))) return;
     const names = Object.keys(this.views);
     const chosen = names.find((name) => name === place().view) ?? names[0];
     const view = this.views[chosen];

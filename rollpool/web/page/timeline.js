@@ -7,7 +7,7 @@ import { linkToRow } from "./place.js";
 import { STRAGGLER_RULE } from "./rows.js";
 import { card, hideTip, key, showTip } from "./widgets.js";
 
-const GUTTER = 132;
+const GUTTER = 116;
 const AXIS = 22;
 const BAND_GAP = 10;
 const TALLEST_CANVAS = 8000;
@@ -103,7 +103,7 @@ export class Timeline {
       pen.fillRect(GUTTER, band.top - 2, this.width, band.height + 4);
       use("muted");
       const name = visible(band.worker);
-      const label = name.length > 20 ? `${name.slice(0, 8)}…${name.slice(-11)}` : name;
+      const label = name.length > 18 ? `${name.slice(0, 5)}…${name.slice(-12)}` : name;
       pen.fillText(label, 0, band.top + band.height / 2 + 4, GUTTER - 8);
     }
     pen.textAlign = "center";

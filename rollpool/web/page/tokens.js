@@ -45,7 +45,7 @@ export function tokenView(side, unfit) {
     const asked = unfit && unfit !== "no_tokens";
     return note(asked ? `No tokens to train on: ${unfit}.` : "No tokens. Record them with --tokens.");
   }
-  const scale = ["over 90%", "50%", "20%", "5%", "less likely"];
+  const scale = ["over 90% likely", "50–90%", "20–50%", "5–20%", "under 5%"];
   return [
     h(".keys", key("masked", "loss mask 0"), scale.map((label, n) => key(`shade-${n}`, label))),
     unfit && note(`A trainer is given none of these: ${unfit}.`),

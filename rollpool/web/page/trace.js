@@ -10,6 +10,10 @@ import { choice, figure, inBatches, note, splitBar, table, textBlock } from "./w
 const MESSAGES_AT_ONCE = 300;
 const isEmpty = (object) => !Object.keys(object ?? {}).length;
 
+function artifact([name, { content, encoding, omitted }]) {
+  return [name, omitted ?? (encoding === "utf-8" ? content : `In base64: ${content}`)];
+}
+
 function details(row, trace, side) {
   const section = (title, body) => body && [h("h3", title), body];
   const given = (object) =>
@@ -28,7 +32,7 @@ function details(row, trace, side) {
     section("Recovery", given(trace.recovery)),
     section("Task", given(trace.task)),
     section("Agent", given(side.agent)),
-    section("Artifacts", given(side.artifacts)),
+    section("Artifacts", given(Object.fromEntries(Object.entries(side.artifacts).map(artifact)))),
   ];
 }
 
@@ -86,7 +90,7 @@ export class TraceViewer {
     const row = { ...this.row, status: trace?.status ?? this.row.status };
     const side = this.#side;
     const named = (values, kind) =>
-      Object.entries(values).map(([name, value]) => figure(name, score(value), kind));
+      Object.entries(values).map(([name, value]) => figure(`${kind}: ${name}`, score(value)));
     const where = [trace?.taskset, `task ${count(row.task_index)}`, row.run && `run ${row.run}`];
     fill(
       this.#head,
