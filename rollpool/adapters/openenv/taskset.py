@@ -106,7 +106,7 @@ class OpenEnv(rp.Taskset[Visit]):
             async with server.briefly():
                 name = quote((await server.fetch("/list_environments"))[0], safe="")
                 found = await server.fetch(f"/{name}/num_tasks", {"split": self.split})
-            size = min(found["num_tasks"], self.size or math.inf)
+            size = min(found["num_tasks"], self.size or found["num_tasks"])
         for index in range(size):
             chosen = {} if self.split is None else {"split": self.split, "index": index}
             yield Visit(
