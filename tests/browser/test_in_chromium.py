@@ -23,7 +23,8 @@ FIND_COLOUR = """name => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   const pixels = new DataView(data.buffer);
   for (let n = 0; n < data.length / 4; n++) {
-    if (pixels.getUint32(n * 4) === wanted) return { x: n % canvas.width, y: (n / canvas.width) | 0 };
+    if (pixels.getUint32(n * 4) !== wanted) continue;
+    return { x: n % canvas.width, y: Math.floor(n / canvas.width) };
   }
   return null;
 }"""
