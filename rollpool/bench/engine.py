@@ -7,6 +7,9 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Literal
+
+Distribution = Literal["fixed", "exponential", "lognormal"]
 
 TURN_TOKENS = 25
 """An episode calls a tool after every so many tokens."""
@@ -25,10 +28,16 @@ def true_mean(median: int) -> float:
 
 
 class Engine:
-    """Generates for `slots` requests at once, and queues the rest in order of arrival."""
+    """Generates for `slots` requests at once, and queues the rest in order of arrival.
 
-    def __init__(self, slots: int, token_s: float) -> None:
+    With no slots, none is queued. A reply holds its slot for its latency and its tokens' time.
+    """
+
+    def __init__(
+        self, slots: int, token_s: float, latency_s: float = 0, distribution: Distribution = "fixed"
+    ) -> None:
         self._slots, self._token_s = slots, token_s
+        self._latency_s, self._distribution = latency_s, distribution
         self._random = random.Random(0)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
         self._busy = 0
@@ -36,6 +45,16 @@ class Engine:
 
     def draw_length(self, median: int) -> int:
         return _length(median, self._random.random())
+
+    def draw_latency(self) -> float:
+        """Every distribution has the same mean."""
+        match self._distribution:
+            case "fixed":
+                return self._latency_s
+            case "exponential":
+                return self._latency_s * self._random.expovariate(1)
+            case "lognormal":
+                return self._latency_s * self._random.lognormvariate(-(_SIGMA**2) / 2, _SIGMA)
 
     def generate(self, tokens: int, then: Callable[[], None]) -> None:
         self._queue.append((tokens, then))
@@ -51,10 +70,11 @@ class Engine:
         now = time.monotonic()
         self._busy_s += self._busy * (now - self._counted_to)
         self._busy, self._counted_to = self._busy - finished, now
-        while self._queue and self._busy < self._slots:
+        while self._queue and self._busy < (self._slots or math.inf):
             tokens, then = self._queue.popleft()
             self._busy += 1
-            asyncio.get_running_loop().call_later(tokens * self._token_s, self._finish, then)
+            seconds = self.draw_latency() + tokens * self._token_s
+            asyncio.get_running_loop().call_later(seconds, self._finish, then)
 
     def _finish(self, then: Callable[[], None]) -> None:
         self._advance(finished=1)

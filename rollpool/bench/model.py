@@ -8,7 +8,9 @@ the keys k0, k1 and so on.
 
 With `--slots`, a reply waits for a slot and then takes `--token-ms` for each token. `[tokens~N]`
 then asks for an episode of random length, log-normal with the median N, that calls `lookup` after
-every 25 tokens. Token ids and logprobs come in vLLM's form to a request that asks for them.
+every 25 tokens. With `--reply-tokens`, every reply has that many words instead of "42", the first
+of them a checksum of the prompt. Token ids and logprobs come in vLLM's form to a request that asks
+for them.
 
     POST /v1/chat/completions
     GET  /v1/models
@@ -25,18 +27,19 @@ import resource
 import select
 import subprocess
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import cast
+from typing import cast, get_args
 
 import httptools
 import msgspec
 import uvloop
 
-from rollpool.bench.engine import TURN_TOKENS, Engine
+from rollpool.bench.engine import TURN_TOKENS, Distribution, Engine
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60
@@ -48,9 +51,9 @@ _COMPLETION = (
     b'"choices":[{"index":0,%b,%b}],%b'
     b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}'
 )
-_ANSWER = b'"finish_reason":"stop","message":{"role":"assistant","content":"42"}'
+_ANSWER = b'"finish_reason":"stop","message":{"role":"assistant","content":%b}'
 _TOOL_CALL = (
-    b'"finish_reason":"tool_calls","message":{"role":"assistant","content":null,"tool_calls":'
+    b'"finish_reason":"tool_calls","message":{"role":"assistant","content":%b,"tool_calls":'
     b'[{"id":"call_%b","type":"function",'
     rb'"function":{"name":%b,"arguments":"{\"key\": \"k%d\"}"}}]}'
 )
@@ -96,28 +99,35 @@ def _refusal(status: HTTPStatus, reason: str) -> bytes:
     return _HEAD % (status, status.phrase.encode(), len(body), body)
 
 
-def _choice(request: _Request, engine: Engine | None) -> tuple[bytes, int]:
+def reply_text(prompt: str, tokens: int) -> str:
+    """It depends on the prompt, so that a reply which reaches the wrong rollout shows."""
+    return f"{zlib.crc32(prompt.encode()):08x}{' word' * (tokens - 1)}"
+
+
+def _choice(request: _Request, engine: Engine | None, length: int) -> tuple[bytes, int]:
     """The reply, and how many tokens it has."""
     prompt = next((m.content for m in request.messages if m.role == "user"), None) or ""
     if not isinstance(prompt, str):
         prompt = "".join(part.text for part in prompt)
+    text = _encode(reply_text(prompt, length)) if length else None
+    answer, tokens = _ANSWER % (text or b'"42"'), length or 1
     if asked := _TOOL_TURNS.search(prompt):
         turn = _turn(request)
         if turn >= int(asked[1]):
-            return _ANSWER, 1
-        id, tokens = b"%d" % turn, 1
+            return answer, tokens
+        id = b"%d" % turn
     elif engine is not None and (asked := _MEDIAN.search(prompt)):
         # The server keeps nothing: a call's id says how many tokens its episode has left.
         turn, last_id = _turn(request), request.messages[-1].tool_call_id
         left = int(last_id.rpartition("_")[2]) if turn else engine.draw_length(int(asked[1]))
         if left <= TURN_TOKENS:
-            return _ANSWER, left
+            return answer, left
         id, tokens = b"%d" % (left - TURN_TOKENS), TURN_TOKENS
     else:
-        return _ANSWER, 1
+        return answer, tokens
     for tool in request.tools or ():
         if "lookup" in tool.function.name:
-            return _TOOL_CALL % (id, _encode(tool.function.name), turn), tokens
+            return _TOOL_CALL % (text or b"null", id, _encode(tool.function.name), turn), tokens
     raise ValueError(f"{asked[0]} needs a tool with 'lookup' in its name, and none is offered")
 
 
@@ -125,15 +135,15 @@ def _turn(request: _Request) -> int:
     return [message.role for message in request.messages].count("tool")
 
 
-def _completion(body: bytes, serial: int, engine: Engine | None) -> tuple[bytes, int]:
+def _completion(body: bytes, serial: int, engine: Engine | None, length: int) -> tuple[bytes, int]:
     request = _decode(body)
     if request.stream:
         raise ValueError("the simulated model does not stream; leave out 'stream'")
-    choice, tokens = _choice(request, engine)
+    choice, tokens = _choice(request, engine, length)
     read, sampled, prompt = len(body) // 4, b'"logprobs":null', b""
     if request.return_token_ids:
         # Every token is a 7, so that each turn's prompt extends the turn before.
-        read = 8 + _turn(request) * (TURN_TOKENS + 4)
+        read = 8 + _turn(request) * (max(TURN_TOKENS, length) + 4)
         logprobs = b",".join([b'{"token":"","logprob":-0.5}'] * tokens)
         sampled = b'"token_ids":%b,"logprobs":{"content":[%b]}' % (_encode([7] * tokens), logprobs)
         prompt = b'"prompt_token_ids":%b,' % _encode([7] * read)
@@ -142,8 +152,8 @@ def _completion(body: bytes, serial: int, engine: Engine | None) -> tuple[bytes,
 
 
 class _Server:
-    def __init__(self, latency_s: float, engine: Engine | None) -> None:
-        self.latency_s, self.engine = latency_s, engine
+    def __init__(self, latency_s: float, engine: Engine | None, reply_tokens: int) -> None:
+        self.latency_s, self.engine, self.reply_tokens = latency_s, engine, reply_tokens
         self.requests = 0
         self.connections: set[_Connection] = set()
 
@@ -205,7 +215,7 @@ class _Connection(asyncio.Protocol):
             return
         server.requests += 1
         try:
-            reply, tokens = _completion(body, server.requests, server.engine)
+            reply, tokens = _completion(body, server.requests, server.engine, server.reply_tokens)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             self._send(_refusal(HTTPStatus.BAD_REQUEST, str(error)), keep_alive)
             return
@@ -235,6 +245,7 @@ class SimulatedModel:
     """A handle on a running server."""
 
     port: int
+    pid: int
 
     @property
     def base_url(self) -> str:
@@ -254,12 +265,17 @@ class SimulatedModel:
 
 @contextmanager
 def simulated_model(
-    latency_ms: float = 0, slots: int = 0, token_ms: float = 0
+    latency_ms: float = 0,
+    slots: int = 0,
+    token_ms: float = 0,
+    distribution: Distribution = "fixed",
+    reply_tokens: int = 0,
 ) -> Iterator[SimulatedModel]:
     """Run the server in a child process, which ends with the block or with this process."""
     flags = ["--port=0", f"--latency-ms={latency_ms}", "--until-stdin-closes"]
     flags += [f"--slots={slots}", f"--token-ms={token_ms}"]
-    command = [sys.executable, "-m", "rollpool.bench.model", *flags]
+    flags += [f"--distribution={distribution}", f"--reply-tokens={reply_tokens}"]
+    command = [sys.executable, "-P", "-m", "rollpool.bench.model", *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         try:
@@ -267,7 +283,7 @@ def simulated_model(
             output.register(child.stdout, select.POLLIN)
             if not output.poll(_START_TIMEOUT_S * 1000) or not (url := child.stdout.readline()):
                 raise RuntimeError("the simulated model did not start; see its standard error")
-            yield SimulatedModel(port=int(url.rpartition(b":")[2]))
+            yield SimulatedModel(port=int(url.rpartition(b":")[2]), pid=child.pid)
         finally:
             child.kill()
 
@@ -290,21 +306,27 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--port", type=int, default=0, help="0, the default, takes a free one")
-    parser.add_argument("--latency-ms", type=float, default=0, help="delay of each completion")
+    parser.add_argument("--latency-ms", type=float, default=0, help="mean delay of a completion")
+    parser.add_argument("--distribution", choices=get_args(Distribution), default="fixed")
+    parser.add_argument("--reply-tokens", type=int, default=0, help="length of every reply")
     parser.add_argument("--slots", type=int, default=0, help="replies generated at once")
-    parser.add_argument("--token-ms", type=float, default=0, help="with --slots: time of a token")
+    parser.add_argument("--token-ms", type=float, default=0, help="time of a token")
     parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.slots < 0 or (args.slots and args.latency_ms):
-        parser.error("--slots must be positive, and does not go with --latency-ms")
-    engine = Engine(args.slots, args.token_ms / 1000) if args.slots else None
+    if min(args.slots, args.latency_ms, args.token_ms, args.reply_tokens) < 0:
+        parser.error("no number may be negative")
+    latency_s, engine = args.latency_ms / 1000, None
+    if args.slots or args.token_ms or (latency_s and args.distribution != "fixed"):
+        engine = Engine(args.slots, args.token_ms / 1000, latency_s, args.distribution)
     # Every request in flight holds a socket, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with suppress(KeyboardInterrupt):
         uvloop.run(
-            _serve(args.port, _Server(args.latency_ms / 1000, engine), args.until_stdin_closes)
+            _serve(
+                args.port, _Server(latency_s, engine, args.reply_tokens), args.until_stdin_closes
+            )
         )
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from rollpool.bench.levels import levels
+from rollpool.cli import options
 from rollpool.cli.options import Command
+from rollpool.cli.run import run
 from rollpool_protocol.text import printable
 
 if TYPE_CHECKING:
@@ -20,9 +24,85 @@ def _count(flag: str, least: int, default: int, help: str) -> Callable[[Command]
     return click.option(flag, type=kind, default=default, show_default=True, metavar="N", help=help)
 
 
-@click.group()
+# A sweep gives these values of its own, or has no use for them.
+_RUN_ONLY: dict[str, Any] = {
+    "workers": None,
+    "concurrency": 1,
+    "rerun_errors": False,
+    "accept_changes": False,
+}
+_OWN_HELP = {
+    "model": "The model's name on its server.  [default: a simulated one]",
+    "tasks": "Play the first N tasks, in turn.  [default: 10000]",
+    "token_budget": "Stop the sweep after using this many tokens.",
+    "out": "The folder for bench.json and bench.svg.  [default: under runs/]",
+}
+
+
+def _shared(parameter: click.Parameter) -> click.Parameter:
+    parameter = copy.copy(parameter)
+    if parameter.required:
+        parameter.required, parameter.default = False, ""
+    if isinstance(parameter, click.Option):
+        parameter.help = _OWN_HELP.get(str(parameter.name), parameter.help)
+    return parameter
+
+
+def _levels(flag: str, help: str) -> Callable[[Command], Command]:
+    def merged(_: object, __: object, given: tuple[list[int], ...]) -> list[int]:
+        return sorted({level for each in given for level in each})
+
+    metavar = "N,N|MIN:MAX"
+    return click.option(
+        flag, type=levels, multiple=True, callback=merged, metavar=metavar, help=help
+    )
+
+
+class _SweepByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_named = args and args[0] in [*self.commands, *ctx.help_option_names]
+        return super().parse_args(ctx, args if is_named else ["sweep", *args])
+
+
+@click.group(cls=_SweepByDefault, subcommand_metavar="[COMMAND] [ARGS]...")
 def bench() -> None:
-    """Measure a pool on this machine."""
+    """Measure a pool. The default command is sweep."""
+
+
+@bench.command(
+    cls=options.Configurable,
+    params=[_shared(each) for each in run.params if each.name not in _RUN_ONLY],
+)
+@_levels("--workers", "Sizes of pool to try. A range doubles.  [default: from 1, while it helps]")
+@_levels(
+    "--concurrency", "Rollouts in flight.  [default: 16,64,256,1024; with --model 4,16,64,256]"
+)
+@click.option(
+    "--seconds",
+    type=options.Number(0, min_open=True),
+    default=3.0,
+    metavar="S",
+    help="The least time for which each point is measured.  [default: 3]",
+)
+@options.pairs_option(
+    "--simulate",
+    "simulate",
+    "FIELD=VALUE",
+    "Shape the simulated model: latency_ms (50), distribution (exponential, lognormal or fixed), "
+    "slots (0, for no limit), reply_tokens (64) or token_ms (0).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and no table.")
+def sweep(**flags: Any) -> None:
+    """Try workers and concurrency, and recommend settings.
+
+    Without --model it plays against a simulated model, and without TASKSET it plays drills of
+    three tool calls (--set tool_calls=N). The other flags are those of `rollpool run`.
+    """
+    from rollpool.cli.benching import Sweep, execute
+    from rollpool.cli.flags import Flags
+
+    own = Sweep(**{name: flags.pop(name) for name in Sweep.__dataclass_fields__})
+    raise SystemExit(execute(Flags(**flags | _RUN_ONLY), own))
 
 
 @bench.command()
