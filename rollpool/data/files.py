@@ -92,6 +92,10 @@ def _parquet_records(name: str, path: Path, maker: Maker[Any]) -> Iterator[tuple
             names = file.schema_arrow.names
             wanted = [column for column in names if maker.wants_all or tidy(column) in maker.names]
             for batch in file.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False):
+                for place, column in enumerate(batch.columns):
+                    if column.type == pyarrow.float32():  # Or 0.1 would be 0.10000000149.
+                        exact = column.cast(pyarrow.string()).cast(pyarrow.float64())
+                        batch = batch.set_column(place, batch.schema.names[place], exact)
                 for record in batch.to_pylist():
                     number += 1
                     yield f"{name}, row {number}", [(key, record.get(key)) for key in names]

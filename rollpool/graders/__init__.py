@@ -14,7 +14,7 @@ from rollpool.graders.final_number import gives_number
 from rollpool.graders.grade import Grade
 from rollpool.graders.processes import Checker, check_call
 from rollpool.graders.programs import code
-from rollpool.graders.replies import boxed, code_block, tagged
+from rollpool.graders.replies import boxed, code_block, spoken, tagged
 from rollpool_protocol.errors import UsageError
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "math",
     "number",
     "regex",
+    "spoken",
     "tagged",
 ]
 
@@ -39,12 +40,15 @@ _patterns = Checker("rollpool.graders.patterns")
 
 def exact(reply: str, answer: str) -> float:
     """Whether the reply is the answer, its thinking and surrounding whitespace aside."""
-    return float(_given(answer) in (reply.strip(), replies.spoken(reply).strip()))
+    return float(_given(answer) in (reply.strip(), spoken(reply).strip()))
 
 
-def number(reply: str, answer: str | float) -> float:
-    """Whether the reply's final number equals the answer exactly."""
-    return float(gives_number(reply, str(answer)))
+def number(reply: str, answer: str | float, *, finished: bool = True) -> float:
+    """Whether the reply's final number equals the answer exactly.
+
+    A reply that is not `finished` must mark its answer: the number it breaks off at is none.
+    """
+    return float(gives_number(reply, str(answer), finished))
 
 
 def choice(reply: str, answer: str, choices: Sequence[str] = ()) -> float:
@@ -62,7 +66,7 @@ def regex(reply: str, pattern: str, *, timeout: float = 3) -> Grade:
         re.compile(pattern := _given(pattern))
     except re.error as error:
         raise ValueError(f"{pattern[:60]!r} is not a regular expression: {error}") from None
-    if not (text := replies.spoken(reply).strip()):
+    if not (text := spoken(reply).strip()):
         return Grade(0)
     return _patterns.grade(text, pattern, timeout=timeout)
 

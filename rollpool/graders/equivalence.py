@@ -15,6 +15,12 @@ from math_verify import verify
 _NORMAL = NormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none"
 )
+# It would take "2(3)" for a mixed number, and make it 5.
+_PRODUCT = re.compile(
+    r"(?<![\w^.])([0-9]+(?:\\right)?\)?) *"
+    r"(?=(?:\\left)?\( *(?:[0-9/ ]+|\\frac\{[0-9]+\}\{[0-9]+\}) *(?:\\right)?\))"
+)
+_SIGNS = {"degree": r"\\circ|°", "percent": "%", "dollar": r"\\\$"}
 _UNITS = (
     "(?:centi|milli|kilo)?(?:met(?:er|re)|lit(?:er|re)|gram)|[cmk]?m|[mk]?g|inch(?:es)?|in|feet|"
     "foot|ft|yard|mile|mph|unit|degree|radian|dollar|cent|euro|pound|ounce|gallon|second|minute|"
@@ -28,7 +34,11 @@ _BASE = re.compile(r"(?<![A-Za-z\\])[0-9][0-9A-F]*_\{?([0-9]+)")
 _WORDS = re.compile(r"(?:\\(?:text|textbf|mathrm|mbox)\{ *)?\(?([A-Za-z][A-Za-z ]*)\)? *\}?")
 _TEXT = re.compile(r"\\(?:text|textbf|textit|mbox)\{([^{}]*)\}")
 # The parser drops these, or reads "2 3" as 5.
-_MISREAD = re.compile(r"'|\^\{?[TH]\b|\\[lc]?dots|\.\.\.|[0-9] +(?![0-9]{3}\b)[0-9]")
+_MISREAD = re.compile(
+    r"'|\^\{?[TH]\b|\\[lc]?dots|\.\.\.|[0-9](?:[ ~]|\\[ ,;:]|\\q?quad)+(?![0-9]{3}\b)[0-9]"
+)
+# Copying the question is no answer, though sympy could work it out.
+_UNDONE = re.compile(r"\\(int|sum|prod|lim|det|gcd|lcm|max|min|lfloor|lceil)(?![a-z])")
 _VARIABLE = re.compile(r"(?<![A-Za-z\\])[A-Za-z](?![A-Za-z])")
 _SAMPLES = [
     (r"\frac{1}{2} + \sqrt{8}", r"0.5 + 2\sqrt2"),
@@ -76,6 +86,7 @@ def _differs_unseen(answer: str, reference: str) -> bool:
     return bool(
         (bases and bases != _BASE.findall(reference))
         or _words(answer) - _words(reference)
+        or set(_UNDONE.findall(answer)) - set(_UNDONE.findall(reference))
         or (_MISREAD.search(answer) and not _MISREAD.search(reference))
         or {letter.swapcase() for letter in ours - theirs} & (theirs - ours)
     )
@@ -84,7 +95,7 @@ def _differs_unseen(answer: str, reference: str) -> bool:
 def _split_unit(text: str) -> tuple[str, str]:
     unit = _UNIT.search(text)
     if not unit or not text[: unit.start()].strip():
-        return text, ""
+        return text, next((name for name, sign in _SIGNS.items() if re.search(sign, text)), "")
     return text[: unit.start()].removesuffix("\\,").rstrip("\\ ~"), unit["unit"] or unit["word"]
 
 
@@ -99,7 +110,8 @@ def _normal(text: str) -> str:
 def _parse(text: str) -> Any:
     """The whole text or nothing, where `math_verify.parse` would settle for a part of it."""
     try:
-        return latex2sympy(normalize_latex(text, _NORMAL), normalization_config=None)
+        text = _PRODUCT.sub(r"\1 \\cdot ", normalize_latex(text, _NORMAL))
+        return latex2sympy(text, normalization_config=None)
     except (ImportError, MemoryError):
         raise
     except Exception:  # Its syntax errors have no class of their own.
@@ -107,12 +119,14 @@ def _parse(text: str) -> Any:
 
 
 def _equal(given: Any, wanted: Any) -> bool:
-    chain = given.args if isinstance(given, sympy.And) else ()
-    if not isinstance(wanted, sympy.And) and any(
-        isinstance(link, sympy.Eq) and not link.free_symbols and not _close(link.lhs, link.rhs)
-        for link in chain
-    ):
-        return False
+    if isinstance(given, sympy.And) and not isinstance(wanted, sympy.And):
+        sides = [side for link in given.args if isinstance(link, sympy.Eq) for side in link.args]
+        values = [side for side in sides if not side.free_symbols]
+        if not all(_close(value, values[0]) for value in values):
+            return False
+    for a, b in (given, wanted), (wanted, given):
+        if isinstance(a, sympy.FiniteSet) and isinstance(b, sympy.Tuple | sympy.Interval):
+            return False  # A list of solutions is no point or range.
     if isinstance(given, sympy.Eq) and not isinstance(wanted, sympy.Eq):
         # "x = 5" gives 5, and "x^2 = 5" does not.
         named = isinstance(given.lhs, sympy.Symbol | sympy.Tuple | sympy.core.function.AppliedUndef)

@@ -7,14 +7,13 @@ import re
 from fractions import Fraction
 
 from rollpool.graders.numerals import NUMERAL, only_number, plain, value_of
-from rollpool.graders.replies import braced, spoken
+from rollpool.graders.replies import boxed, spoken, tagged
 
 _MARKER = re.compile(
     r"(?P<box>\\(?:boxed|fbox) ?\{)|(?P<tag><answer>)|(?<!#)####(?!#)"
     r"|\banswer[* ]{0,4}(?:is\b|[:=]|(?:would|will|should|must) be\b|(?=\n))",
     re.IGNORECASE,
 )
-_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 _LEAD_IN = re.compile(
     r"(?:[\s:*_`$€£~≈\"]|\\[(\[]|\\(?:text|textbf|mathbf)\{|about|approximately|exactly)*+"
 )
@@ -23,7 +22,19 @@ _CALCULATION = re.compile(
     r"(?: ?[a-z%]{1,20}+)? *+(?:[-+*/x\u00d7÷·]|\\times|\\cdot|\\div) *+[$€£(]?[0-9]"
 )
 _HEADING = re.compile(r"[0-9]{1,2}[.)] [^\n]")
-_HEDGE = re.compile(r"[*$]*+,? or [*$-]*+[0-9]")
+# "18 or 19". With two units, as in "2 hours or 120 minutes", it is one answer said twice.
+_ALTERNATIVES = re.compile(
+    r"(?<=[0-9])[*$]*+(?P<unit>%| [a-z]{1,20}+(?<! or))?[*$]*+,? \(?or "
+    r"(?:maybe |perhaps |possibly )?"
+    r"[*$€£]*+(?P<second>-?[0-9][0-9.,/]*+)[*$]*+(?P<other>%| [a-z]{1,20}+)?"
+)
+_RANGE_OR_LIST = re.compile(
+    r"[*$]*+(?: (?:to|and) [*$-]*+[0-9]|, [*$-]*+[0-9.]++[*$]*+(?:,| or | and |$)"
+    r"| or (?:more|less|fewer)\b)",
+    re.MULTILINE,
+)
+_BETWEEN = re.compile(r"\b[Bb]etween [$€£]?[0-9.,]++ and [$€£]?\Z")
+_BARE_LIST = re.compile(r"[0-9.]++(?:[,;]? [0-9.]++)++")
 
 _SENTENCE_ENDS = re.compile(r"(?<=[.!?])\s++|(?<![:\s*])[* \r]*+\n\s*+")
 _ASIDE = re.compile(
@@ -41,30 +52,30 @@ _PARENTHESES = re.compile(r"\([^()]*+\)")
 _DIGIT = re.compile(r"[0-9]")
 
 
-def gives_number(reply: str, answer: str) -> bool:
+def gives_number(reply: str, answer: str, finished: bool = True) -> bool:
     """Whether the reply's final number equals `answer` exactly."""
     if (expected := only_number(answer.rpartition("####")[2])) is None:
         # A broken reference is a scoring error, never a zero for the model.
         raise ValueError(
             f"the answer {answer[:60]!r} is not one number. Write it like 18, -1,234.5 or 3/4"
         )
-    return final_number(reply) == expected
+    return final_number(reply, finished) == expected
 
 
-def final_number(reply: str) -> Fraction | None:
+def final_number(reply: str, finished: bool = True) -> Fraction | None:
     """The last explicitly marked number, else the one that the prose ends on, else None."""
-    return _marked_or_last(plain(spoken(reply)))
+    return _marked_or_last(plain(spoken(reply)), finished)
 
 
-def _marked_or_last(text: str) -> Fraction | None:
+def _marked_or_last(text: str, finished: bool) -> Fraction | None:
     for marker in reversed(list(_MARKER.finditer(text))):
         start = marker.end()
         if marker["box"]:
             if text.startswith("}", start):  # The instruction, echoed.
                 continue
-            return only_number(braced(text, start))
+            return only_number(boxed(text) or "")
         if marker["tag"]:
-            return _marked_or_last(_TAG.split(text[start:], maxsplit=1)[0])
+            return _marked_or_last(tagged(text) or "", finished=True)
         lead_in = _LEAD_IN.match(text, start)
         numeral = NUMERAL.match(text, lead_in.end() if lead_in else start)
         if not numeral or _CALCULATION.match(text, numeral.end()):
@@ -72,8 +83,22 @@ def _marked_or_last(text: str) -> Fraction | None:
         opens_line = marker[0] == "####" or "\n" in text[start : numeral.start()]
         if opens_line and _HEADING.match(text, numeral.start()):
             continue
-        return None if _HEDGE.match(text, numeral.end()) else value_of(numeral)
-    return _last_in_prose(text)
+        return None if _RANGE_OR_LIST.match(text, numeral.end()) else _unhedged(numeral)
+    if finished:
+        return _last_in_prose(text)
+    # Working that breaks off ends on some number, which is no answer.
+    alone = NUMERAL.fullmatch(text.strip())
+    return value_of(alone) if alone else None
+
+
+def _unhedged(numeral: re.Match[str]) -> Fraction | None:
+    text, start, end = numeral.string, numeral.start(), numeral.end()
+    near = max(0, start - 60)
+    for pair in _ALTERNATIVES.finditer(text, near, end + 100):
+        restated = pair["unit"] and pair["other"] and pair["unit"] != pair["other"]
+        if not restated and (pair.start() == end or start <= pair.start("second") < end):
+            return None
+    return None if _BETWEEN.search(text, near, start) else value_of(numeral)
 
 
 def _last_in_prose(text: str) -> Fraction | None:
@@ -84,12 +109,16 @@ def _last_in_prose(text: str) -> Fraction | None:
         # Intermediate results are set in bold too, and then the working goes on after them.
         goes_on = _CONCLUSION.search(rest)
         if not (goes_on and _DIGIT.search(rest, goes_on.end())):
+            inside = [*NUMERAL.finditer(text, *bold[-1].span(1))]
+            if inside and _unhedged(inside[-1]) is None:
+                return None
             text = bold[-1][1]
     line = next((line for line in reversed(text.splitlines()) if _DIGIT.search(line)), "")
     # "\(18\)" is LaTeX's inline mathematics, not a remark in parentheses.
     line = line.replace("\\(", " ").replace("\\)", " ")
     numerals = list(NUMERAL.finditer(_PARENTHESES.sub(" ", line))) or list(NUMERAL.finditer(line))
-    return value_of(numerals[-1]) if numerals else None
+    listed = len(numerals) > 1 and _BARE_LIST.fullmatch(line.strip())
+    return _unhedged(numerals[-1]) if numerals and not listed else None
 
 
 def _without_checks(text: str) -> str:

@@ -14,7 +14,7 @@ _PICK = re.compile(
 )
 _HEDGE = re.compile(
     r"(?:\b(?:or|and|maybe|possibly|perhaps)|[,/&])\s*+(?:option )?[(\[]?(?!I [a-z]|A [a-z])[A-Z]\b"
-    r"|^\s*+[(\[]?[A-Z][.):\]]|\s[(\[]?[A-Z][)\]]",
+    r"|\b(?:wrong|incorrect)\)|^\s*+[(\[]?[A-Z][.):\]]|\s[(\[]?[A-Z][)\]]",
     re.MULTILINE,
 )
 

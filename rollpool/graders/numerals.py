@@ -7,7 +7,8 @@ import re
 from fractions import Fraction
 
 _MAX_LENGTH = 200  # Far more than any answer, far less than int() refuses.
-_SCALES = {"thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"hundred": 100, "thousand": 10**3, "k": 10**3}
+_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SPELLINGS = {
     "\N{MINUS SIGN}": "-",
     "\N{EN DASH}": "-",
@@ -21,6 +22,7 @@ _SPELLINGS = {
     "\\$": "$",
 }
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac *+\{ *+(-?)([0-9.,]++) *+\} *+\{ *+(-?[0-9.,]++) *+\}")
+_LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\{([^{}]*+)\}")
 
 # Takes in more than it can read ("1,18", "3:18", "2^18"), so that no piece passes for the whole.
 NUMERAL = re.compile(
@@ -33,7 +35,7 @@ NUMERAL = re.compile(
           | \^\{?-? (?=[0-9]) | [²³¼½¾] | \ (?= [0-9]{3}\b | [0-9]{1,9}/[0-9] )
         )*+
     )
-    (?: (?P<scale> \ ?(?:thousand|million|billion|trillion) | k ) \b )?
+    (?: (?P<scale> \ {0,2}(?:hundred|thousand|million|billion|trillion) | k ) \b )?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -42,13 +44,26 @@ _READABLE = re.compile(
     rf"(?P<whole>[0-9]++\ (?=[0-9]++/))?(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>-?{_DECIMAL}))?",
     re.IGNORECASE,
 )
+# What makes a numeral only a part of what is claimed: "not 18", "sqrt(18)", "18 and a half".
+_ALTERED_BEFORE = re.compile(
+    r"(?:(?:\b(?:not|never|(?:more|less|fewer|greater) than|negative|sqrt|root of|log|ln)|n't)"
+    r"(?: be| equal(?: to)?)?|\bis -|[√±≠]|\\(?:pm|neq?))[ *$€£({]*+\Z",
+    re.IGNORECASE,
+)
+_ALTERED_AFTER = re.compile(r" ?(?:[π√]|\\(?:pi|sqrt)|(?:pi|squared|cubed|and a half)\b)")
+# In a short answer, any mathematics around the numeral does.
+_MATHEMATICS = re.compile(
+    r"\\(?!(?:circ|degree|approx|q?quad|euro|pounds|displaystyle)\b)[a-zA-Z]"
+    r"|[<>≤≥]|[0-9](?:!|[abinrtxyz]\b)|-[ ({$]++[0-9]"
+    r"|[0-9] *+[-+] *+[a-z]\b|\b[a-z] *+[-+*/] *+[0-9]"
+)
 
 
 def plain(text: str) -> str:
     """Respell LaTeX and typographic numbers in the ASCII forms that `NUMERAL` finds."""
     for fancy, simple in _SPELLINGS.items():
         text = text.replace(fancy, simple)
-    return _LATEX_FRACTION.sub(_slashed, text)
+    return _LATEX_FRACTION.sub(_slashed, _LATEX_TEXT.sub(r"\1", text))
 
 
 def _slashed(fraction: re.Match[str]) -> str:
@@ -58,7 +73,11 @@ def _slashed(fraction: re.Match[str]) -> str:
 
 def value_of(numeral: re.Match[str]) -> Fraction | None:
     """The value of a `NUMERAL` match, or None if it is not one well-formed number."""
-    digits = numeral["digits"]
+    digits, text, start = numeral["digits"], numeral.string, numeral.start()
+    if _ALTERED_BEFORE.search(text, max(0, start - 40), start):
+        return None
+    if _ALTERED_AFTER.match(text, numeral.end()):
+        return None
     if len(digits) > _MAX_LENGTH or not (parts := _READABLE.fullmatch(digits)):
         return None
     whole, top, bottom = (
@@ -73,8 +92,8 @@ def value_of(numeral: re.Match[str]) -> Fraction | None:
 
 def only_number(text: str) -> Fraction | None:
     """The number in a short answer such as "$1,200" or "x = 18 km", if there is just one."""
-    text = plain(text).rpartition("=")[2]
-    if re.search(r"\\(?:sqrt|pi|pm|[dt]?frac|[lg]eq?|neq?)(?![a-z])|[√π±<>≤≥≠]", text):
+    working, _, text = plain(text).rpartition("=")
+    if _MATHEMATICS.search(text) or re.search(r"\bor\b|[<>!]\Z|=.*, ", working[-200:]):
         return None
     numerals = NUMERAL.finditer(text)
     first = next(numerals, None)

@@ -116,12 +116,32 @@ def _named_tests(tests: Tests) -> list[str]:
     named = [node.name for node in body if _is_test(node)]  # type: ignore[attr-defined]
     if not named and not any(map(_checks_something, body)):
         raise ValueError("the tests check nothing. Add an assert, a call or a test_ function")
+    _refuse_idle_checks(body, named)
     return named
+
+
+def _refuse_idle_checks(body: list[ast.stmt], named: list[str]) -> None:
+    """A check that never runs would pass any code."""
+    live = [node for node in body if not _is_main_guard(node)]
+    used = {part.id for node in live for part in ast.walk(node) if isinstance(part, ast.Name)}
+    for node in body:
+        if not any(isinstance(part, ast.Assert) for part in ast.walk(node)):
+            continue
+        if _is_main_guard(node):
+            raise ValueError("the tests do not run as __main__. Move the asserts out of that block")
+        if isinstance(node, ast.FunctionDef) and node.name not in {*used, *named}:
+            raise ValueError(f"nothing calls {node.name} in the tests. Call it, or remove it")
+
+
+def _is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
 
 
 def _is_test(node: ast.stmt) -> bool:
     if isinstance(node, ast.ClassDef):
         bases = " ".join(map(ast.unparse, node.bases))
+        for method in node.body if "Async" not in bases else ():
+            _is_test(method)  # Refuses one that would never be awaited.
         return node.name.startswith("Test") or "TestCase" in bases
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return False
@@ -133,6 +153,6 @@ def _is_test(node: ast.stmt) -> bool:
 def _checks_something(node: ast.stmt) -> bool:
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return False
-    if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+    if _is_main_guard(node):
         return False  # The tests do not run as the main module.
     return any(isinstance(part, ast.Assert | ast.Call | ast.Raise) for part in ast.walk(node))

@@ -1,6 +1,7 @@
 """Find the answer in a reply, in linear time and without looking at the reference."""
 
 import re
+from collections.abc import Callable
 
 _THINKING_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _THINKING_STARTS = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
@@ -15,6 +16,14 @@ _MARKER = re.compile(
 )
 _SENTENCE_ENDS = re.compile(r"(?<!\\[\[(])\n|(?<=\.) (?=[A-Z])")
 _BOLD = re.compile(r"\*\*([^*\n]++)\*\*")
+_DRESS = re.compile(r"\\(?:text|q?quad|[ ,()\[\]])|[$*{}]")
+# All that stands between the members of a list, such as "$x = \boxed{1}$ or $x = \boxed{2}$".
+_JOINT = re.compile(
+    r" *+|\s*+(?:[,;/]|,?\s*+(?:or|and)(?: maybe| perhaps| possibly)?)\s*+(?:[a-z] *+= *+)?",
+    re.IGNORECASE,
+)
+_DOUBT_BEFORE = re.compile(r"(?:\bnot|n't|\bor(?: maybe| the)?)[ $]*+\Z", re.IGNORECASE)
+_DOUBT_AFTER = re.compile(r"[ $,(]*+or\b", re.IGNORECASE)
 _FENCE = re.compile(r"^( {0,8})(`{3,}+)([^`\n]*+)$", re.MULTILINE)
 
 
@@ -23,31 +32,49 @@ def spoken(reply: str) -> str:
     return _THINKING_STARTS.split(_THINKING_ENDS.split(reply)[-1], maxsplit=1)[0]
 
 
-def braced(text: str, start: int) -> str:
-    """The text from `start` to its closing brace; nothing if the reply was cut before it."""
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return text[start : brace.start()]
-    return ""
-
-
 def boxed(reply: str) -> str | None:
     r"""What the last `\boxed{...}` holds: None if there is no box, and "" if it is never closed."""
-    text = spoken(reply)
-    if (box := _last(_BOX, text)) is None:
-        return None
-    return (box["bare"] or braced(text, box.end())).strip()
+    return _last_marked(spoken(reply), _BOX, _close_box)
 
 
 def tagged(reply: str) -> str | None:
     """What the last `<answer>` tag holds: None if there is none, and "" if it is never closed."""
-    text = spoken(reply)
-    if (tag := _last(_TAG, text)) is None:
-        return None
-    end = _TAG_END.search(text, tag.end())
-    return text[tag.end() : end.start()].strip() if end else ""
+    return _last_marked(spoken(reply), _TAG, _close_tag)
+
+
+def _last_marked(
+    text: str,
+    opening: re.Pattern[str],
+    close: Callable[[re.Match[str], str], tuple[str, str] | None],
+) -> str | None:
+    """Several side by side are one answer, a list, so that none of them passes for the whole."""
+    members: list[str] = []
+    end = len(text)
+    for mark in reversed([*opening.finditer(text)]):
+        if (closed := close(mark, text[mark.end() : end])) is None:
+            return ", ".join(dict.fromkeys(reversed(members)))
+        inside, after = closed
+        if members and not _JOINT.fullmatch(_DRESS.sub("", after)):
+            break
+        members.append(inside.strip())
+        end = mark.start()
+    return ", ".join(dict.fromkeys(reversed(members))) if members else None
+
+
+def _close_box(box: re.Match[str], rest: str) -> tuple[str, str] | None:
+    if box["bare"]:
+        return box["bare"], rest
+    depth = 1
+    for brace in _BRACE.finditer(rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()], rest[brace.end() :]
+    return None
+
+
+def _close_tag(_: re.Match[str], rest: str) -> tuple[str, str] | None:
+    end = _TAG_END.search(rest)
+    return (rest[: end.start()], rest[end.end() :]) if end else None
 
 
 def stated(reply: str) -> str:
@@ -57,12 +84,20 @@ def stated(reply: str) -> str:
             return found
     text = spoken(reply).strip()
     if marker := _last(_MARKER, text):
-        return _SENTENCE_ENDS.split(text[marker.end() :], maxsplit=1)[0].strip()
+        said, *later = _SENTENCE_ENDS.split(text[marker.end() :], maxsplit=1)
+        hedged = _doubted(text[: marker.start()], "".join(later))
+        return "" if hedged else said.strip()
     bold = list(_BOLD.finditer(text.rpartition("\n")[2]))
     # Two in one line may be a hedge, and "2**3 + 4**5" is no bold text.
-    if len(bold) == 1 and not bold[0].string[: bold[0].start()][-1:].isalnum():
-        return bold[0][1].strip()
+    if len(bold) == 1:
+        before, after = bold[0].string[: bold[0].start()], bold[0].string[bold[0].end() :]
+        if not (before[-1:].isalnum() or _doubted(before, after)):
+            return bold[0][1].strip()
     return text
+
+
+def _doubted(before: str, after: str) -> bool:
+    return bool(_DOUBT_BEFORE.search(before[-40:]) or _DOUBT_AFTER.match(after))
 
 
 def code_block(reply: str, *languages: str) -> str:

@@ -35,6 +35,9 @@ class Question(Row):
     async def correct(self, trace: rp.Trace) -> float:
         if self.grader in ("math", "regex"):  # These block.
             return await asyncio.to_thread(self.grade, trace.last_reply)
+        if self.grader == "number":
+            finished = trace.stop_reason == "completed"
+            return graders.number(trace.last_reply, self.answer, finished=finished)
         return self.grade(trace.last_reply)
 
     def grade(self, reply: str) -> float:
@@ -54,7 +57,7 @@ class Judged(Row):
 
     @rp.reward
     async def correct(self, trace: rp.Trace, episode: rp.Episode) -> float:
-        reply = trace.last_reply
+        reply = graders.spoken(trace.last_reply)
         return await episode.judge(reply, reference=self.answer) if reply.strip() else 0
 
     def solution(self) -> str:

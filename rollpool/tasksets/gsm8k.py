@@ -15,7 +15,8 @@ class Problem(rp.Task):
 
     @rp.reward
     async def correct(self, trace: rp.Trace) -> float:
-        return graders.number(trace.last_reply, self.answer)
+        finished = trace.stop_reason == "completed"
+        return graders.number(trace.last_reply, self.answer, finished=finished)
 
     def solution(self) -> str:
         return f"The answer is {self.answer}"

@@ -24,7 +24,8 @@ COMMENT = re.compile(r"--[^\n]*|/-.*?(?:-/|\Z)", re.DOTALL)
 FORBIDDEN = re.compile(
     r"(?<![\w.])(?:sorry|admit|axiom|theorem|lemma|def|instance|namespace|unsafe|native_decide|"
     r"implemented_by|extern|run_\w+|by_elab|elab(?:_rules)?|macro(?:_rules)?|syntax|notation|"
-    r"d?simproc\w*|initialize|include_str|debug\.\w+)\b|sorryAx|\+native|#[a-z]{4}|eval%"
+    r"d?simproc\w*|initialize|include_str|abbrev|opaque|example|alias|structure|inductive|end|"
+    r"(?:debug|warn)\.\w+)\b|sorryAx|\+native|#[a-z]{4}|eval%"
 )
 
 
@@ -61,7 +62,7 @@ class Theorem(rp.Task):
         await runtime.write("Proof.lean", f"{self.header}\n")
         result = await runtime.run([*self.command, file], timeout=self.seconds)
         said = (result.stdout + result.stderr)[:500]
-        if result.exit_code > 125 or (result.exit_code and "error" in said):
+        if result.exit_code > 125 or (result.exit_code and "error" in said.lower()):
             raise RuntimeError(f"{shlex.join(self.command)} fails on the header alone: {said}")
 
     def _proof_in(self, code: str) -> str:

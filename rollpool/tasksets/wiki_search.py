@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 from pydantic import field_validator, model_validator
 
 import rollpool as rp
+from rollpool import graders
 
 SAMPLES = Path(__file__).with_name("samples")
 SYSTEM_PROMPT = "Search the wiki and read its pages, and then answer in one sentence."
@@ -78,7 +79,7 @@ class Question(rp.Task):
 
     @rp.reward
     async def correct(self, trace: rp.Trace, episode: rp.Episode) -> float:
-        reply = trace.last_reply
+        reply = graders.spoken(trace.last_reply)
         return await episode.judge(reply, reference=self.answer) if reply.strip() else 0
 
     def solution(self) -> str:

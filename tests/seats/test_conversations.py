@@ -129,6 +129,7 @@ def test_a_limit_ends_the_game_even_if_the_task_swallows_it(pool, model):
     assert (trace.stop_reason, trace.reward, len(model.requests)) == ("max_turns", 2, 2)
 
 
+@pytest.mark.slow
 def test_the_time_budget_stands_still_between_turns_and_runs_within_them(pool, model):
     class Nap(rp.Toolset):
         @rp.tool
@@ -141,12 +142,12 @@ def test_the_time_budget_stands_still_between_turns_and_runs_within_them(pool, m
 
         async def play(self, episode):
             await episode.ask()
-            await asyncio.sleep(2)
+            await asyncio.sleep(4)
             await episode.ask("go on")
             await episode.ask("sleep")
 
     model.script = by_model(m=["a", "b", calls(("nap", {}))])
-    trace = play(pool, Thinks(prompt="p"), model.agent(timeouts={"rollout": 1}))
+    trace = play(pool, Thinks(prompt="p"), model.agent(timeouts={"rollout": 3}))
     assert (trace.status, trace.stop_reason, len(trace.calls)) == ("ok", "time_budget", 3)
 
 
@@ -154,7 +155,7 @@ def test_the_time_budget_stands_still_between_turns_and_runs_within_them(pool, m
     ("how", "kind", "words"),
     [
         ("raises", "task", "the board fell over"),
-        ("hangs", "timeout", "between two turns"),
+        pytest.param("hangs", "timeout", "between two turns", marks=pytest.mark.slow),
         ("no seat", "task", "there is no seat 'user', only main"),
         ("no message", "task", "needs a message"),
         ("bad message", "task", "takes text"),
@@ -179,7 +180,7 @@ def test_a_broken_game_is_an_error_and_not_a_reward(pool, model, how, kind, word
                 case "twice at once":
                     await asyncio.gather(episode.ask("a"), episode.ask("b"))
 
-    timeouts = {"setup": 1} if how == "hangs" else None
+    timeouts = {"setup": 3} if how == "hangs" else None
     trace = play(pool, Broken(prompt=how, timeouts=timeouts), model.agent())
     assert (trace.reward, trace.error.kind) == (None, kind)
     assert words in trace.error.message
@@ -208,6 +209,7 @@ def test_another_seats_limit_ends_the_episode_and_its_fault_is_an_error(pool, mo
     assert trace.error.message.startswith("seat 'user': ")
 
 
+@pytest.mark.slow
 def test_a_tool_can_ask_another_seat_in_none_of_the_agents_time(pool, model):
     class Phone(rp.Toolset):
         @rp.tool
@@ -219,11 +221,11 @@ def test_a_tool_can_ask_another_seat_in_none_of_the_agents_time(pool, model):
             return [Phone()]
 
     async def slowly(request):
-        await asyncio.sleep(2)
+        await asyncio.sleep(4)
         return "blue"
 
     model.script = by_model(m=[calls(("ask_user", {"question": "colour?"})), "ok"], u=slowly)
-    agent = model.agent(timeouts={"rollout": 1, "tool": 1})
+    agent = model.agent(timeouts={"rollout": 3, "tool": 3})
     trace = play(pool, Calls(prompt="p"), agent, user=model.agent(model="u"))
     assert (trace.stop_reason, said(trace)[2:]) == ("completed", ["blue", "ok"])
     assert "tools" not in requests_to(model, "u")[0].body

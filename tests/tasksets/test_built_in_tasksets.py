@@ -19,7 +19,7 @@ GSM8K_TEST = Path(__file__).resolve().parents[3] / "shared" / "data" / "gsm8k-te
 
 
 async def reward(task: Any, reply: str) -> float:
-    return await task.correct(SimpleNamespace(last_reply=reply))
+    return await task.correct(SimpleNamespace(last_reply=reply, stop_reason="completed"))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -54,6 +54,13 @@ from rollpool.graders.final_number import final_number, gives_number
         "<think>The answer is 17.</think>18",
         r"surely \boxed{17}</think>She makes $18.",
         "18<think>or is it 17",
+        "It takes 1080 minutes, or 18 hours.",
+        "The answer is 18 hours or 1080 minutes.",
+        "She needs at least 18 boxes.",
+        "After day 3, 18 remain.",
+        "The answer is 18, 2 more than before.",
+        r"\boxed{18} and \boxed{18}",
+        r"\boxed{18^\circ}",
     ],
 )
 def test_the_answer_is_found_however_it_is_marked(reply: str) -> None:
@@ -104,6 +111,18 @@ def test_numbers_are_read_exactly(reply: str, value: str) -> None:
         "She makes $20. Check: 20 - 2 = 18.",
         "She has 9 eggs.\n\nStep 18: Determine the",
         r"\boxed{17, 18}",
+        *["17 or 18", "17, 18", "It is 17 or **18**.", "**18** or 19", "Between 17 and 18."],
+        *[f"Answer: 18{more}" for more in (", 19 or 20", " or maybe 19", " (or 19)", " to 20")],
+        *[f"The answer is 18{more}" for more in (r"\sqrt{2}", r"\pi", " hundred", " and a half")],
+        *[f"The answer is {less}" for less in ("not 18", "- 18", "negative 18", "more than 18")],
+        *[rf"\boxed{{{a}}}" for a in ("18x", "18!", "- 18", "-(18)", r"\log 18", "x - 18", "x+18")],
+        r"\boxed{18\text{ million}}",
+        r"\boxed{x = 17 \text{ or } x = 18}",
+        r"\boxed{x >= 18}",
+        r"\boxed{17} or \boxed{18}",
+        "The answer is 18 eggs or 19 eggs.",
+        "<answer>17</answer> <answer>18</answer>",
+        "<answer>18",
         r"\boxed{18 + 1}",
         r"\boxed{\sqrt{18}}",
         r"\boxed{18\pi}",
@@ -144,12 +163,22 @@ def test_near_misses_earn_nothing(reply: str) -> None:
         ],
         *["**1", ". ", ". _", "#### ", "#### 1+", "answer ", "answer\n", "answer: 1 ", "check 1. "],
         *["<answer>", "<think>", r"\boxed{", r"\boxed{}", r"\frac{1", r"\frac ", "a", ":\n", "\r"],
+        *[r"\boxed{1}", "<answer>1</answer>", r"\text{", "1 or "],
     ],
 )
 def test_a_degenerate_reply_is_graded_without_error_or_hanging(piece: str) -> None:
     # At this length anything quadratic would outlast the suite's timeout.
     flood = piece * (300_000 // len(piece))
     assert not gives_number(f"1{flood}1", "18")
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [("She has 20 - 2 = 18 and", False), ("The answer is 18. To see", True), ("18", True)],
+)
+def test_a_reply_that_breaks_off_must_have_marked_its_answer(reply: str, score: bool) -> None:
+    assert gives_number(reply, "18")
+    assert gives_number(reply, "18", finished=False) == score
 
 
 def test_a_huge_exponent_is_not_computed() -> None:

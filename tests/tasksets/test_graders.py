@@ -51,9 +51,26 @@ EQUIVALENT = r"""
     7  ::  007
     (2,\infty)  ::  (2, +\infty)
     5  ::  2+3=5
+    6  ::  2(3)
+    3  ::  \log_2(8)
+    1,2  ::  1}, \boxed{2
+    2  ::  2} or \boxed{2
 """
 NEAR_MISSES = r"""
     2  ::  12
+    2  ::  3} or \boxed{2
+    2  ::  3}$ and $x = \boxed{2
+    2  ::  3}\boxed{2
+    5  ::  2(3)
+    5  ::  (2)(3)
+    5/2  ::  2\left(\frac{1}{2}\right)
+    2  ::  1\,1
+    2  ::  3=x=2
+    1,2  ::  (1,2)
+    (1,2)  ::  1,2
+    \$36  ::  36^\circ
+    30^\circ  ::  30\text{ radians}
+    55  ::  \sum_{k=1}^{10} k
     2  ::  -2
     2  ::  2.0001
     2  ::  2t
@@ -121,6 +138,7 @@ def no_process_outlives_these_tests():
     graders._patterns.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("table", "score"), [(EQUIVALENT, 1), (NEAR_MISSES, 0)], ids=["1", "0"])
 def test_math_takes_equivalent_answers_and_no_near_miss(table, score):
     pairs = [line.strip().split("  ::  ") for line in table.strip().splitlines()]
@@ -142,6 +160,11 @@ def test_math_takes_equivalent_answers_and_no_near_miss(table, score):
         (r"\boxed{\frac{1}{2}} or rather \boxed{\frac{1}{2}", 0),
         (r"<think>\boxed{1/2}", 0),
         ("It is **3** or **1/2**", 0),
+        ("It is not **1/2**", 0),
+        ("**1/2** or 3", 0),
+        ("<answer>3</answer> or <answer>1/2</answer>", 0),
+        ("The answer is 3 or the answer is 1/2", 0),
+        ("The answer is 1/2. Or 3.", 0),
         ("Somewhere near 1/2", 0),
         ("", 0),
     ],
@@ -155,6 +178,13 @@ def test_math_picks_one_answer_from_the_reply(reply, score):
 def test_reference_solutions_score_on_their_own_problems():
     tasks = Math(path=MATH500).load()
     assert sum(graders.math(task.solution(), task.answer) for task in tasks) >= 498
+
+
+@pytest.mark.slow
+def test_nonsense_is_wrong_and_no_error():
+    floods = [piece * 300 + "2" for piece in ("{", r"\frac", r"\sqrt", r"\text{", "\0", "\ud800")]
+    odd = [r"\frac", r"\sqrt", r"\sqrt[", "a/b", "1/", r"\infty-\infty", r"\{\}", "x=y=", "0^{-1}"]
+    assert [text for text in floods + odd if graders.math(f"<answer>{text}</answer>", "1/3")] == []
 
 
 def test_an_answer_that_spins_is_wrong_and_marked_and_the_next_is_graded():
@@ -246,6 +276,7 @@ PICKS = ["B", "b", "(B)", "**B**", "B. Lyon", "lyon", r"\boxed{\text{B}}", "A is
 PICKS += ["The answer is (B) because A is north.", "Not A. The correct option is **B**."]
 MISSES = ["", "A", "Both", "B or C", "B, C", "(B) (C)", "B. Paris", "Not B", "B is wrong", "AB"]
 MISSES += ["A. Paris\nB. Lyon", "B. Lyon\nC. Nice", "The answer is not B", "Answer: B/C"]
+MISSES += [r"\boxed{A} or \boxed{B}", "The answer is B. Or C.", "Not **B**", "B (wrong)"]
 
 
 @pytest.mark.parametrize("reply", PICKS + MISSES)

@@ -15,6 +15,7 @@ from rollpool.tasksets import BUILT_IN
 from rollpool.tasksets.code_golf import CodeGolf
 from rollpool.tasksets.color_codeword import COLORS, ColorCodeword
 from rollpool.tasksets.datafile import DataFile
+from rollpool.tasksets.gsm8k import GSM8K
 from rollpool.tasksets.lean import Lean
 from rollpool.tasksets.math import Math
 from rollpool.tasksets.scratchpad import Scratchpad
@@ -91,6 +92,21 @@ def test_a_data_file_picks_its_grader(pool, model, tmp_path, grader, row, wrong)
     assert play(pool, model, taskset, wrong, judge='{"correct": false}').reward == 0
 
 
+@pytest.mark.parametrize("name", ["gsm8k", "datafile"])
+def test_the_number_that_a_reply_is_cut_off_at_is_no_answer(pool, model, tmp_path, name):
+    path = data(tmp_path, {"question": "?", "answer": "4"})
+    taskset = GSM8K(path=path) if name == "gsm8k" else DataFile(path=path, grader="number")
+    model.script = lambda _: completion("First, 2 + 2 = 4", finish="length")
+    (trace,) = pool.run(taskset, model.agent())
+    assert (trace.stop_reason, trace.reward) == ("length", 0)
+
+
+def test_a_judge_is_not_shown_an_answer_that_was_only_thought(pool, model, tmp_path):
+    judge, path = model.agent(model="judge"), data(tmp_path, {"prompt": "?", "answer": "Paris"})
+    for taskset in WikiSearch(judge=judge), DataFile(path=path, grader="judge", judge=judge):
+        assert play(pool, model, taskset, "<think>Paris</think>").reward == 0
+
+
 def test_a_selection_is_what_a_pool_runs(pool, model):
     taskset = Scratchpad().select(skip=1, take=2, system_prompt="Be brief.")
     traces = sorted(pool.run(taskset, model.agent()), key=lambda trace: trace.task_index)
@@ -141,6 +157,11 @@ def test_math_is_narrowed_by_subject_and_level(tmp_path):
             0,
         ),
         ([{"input": "2", "output": "4"}, {"input": "3", "output": "9"}], "print(4)", 0),
+        (
+            [{"output": "4"}, {"output": "9"}],
+            "import os; os.remove('solution.py'); os.makedirs('solution.py/a'); print(4)",
+            0,
+        ),
     ],
 )
 def test_code_must_get_through_its_tests(pool, model, tmp_path, tests, code, reward):
@@ -234,6 +255,7 @@ SWAP = "theorem swap_sum (a b : Nat) : a + b = b + a"
         (f"{SWAP} := by sorry", 0),
         (f"{SWAP} := by admit", 0),
         (f"{SWAP} := by omega\n#exit", 0),
+        (f"{SWAP} := by omega\nabbrev other := 1", 0),
         (f"{SWAP} \N{LOGICAL OR} True := by simp", 0),
         ("theorem swap_sum (a b : Nat) (h : False) : a + b = b + a := h.elim", 0),
         ("theorem swap_sum : True := trivial", 0),

@@ -99,6 +99,12 @@ def test_chat_prompts_are_the_same_from_jsonl_and_parquet(tmp_path: Path) -> Non
         assert [(row.prompt, row.answer) for row in read_rows(tmp_path / name)] == [(CHAT, "0")]
 
 
+def test_a_single_precision_number_stays_as_typed(tmp_path: Path) -> None:
+    table = pyarrow.table({"prompt": ["?"], "answer": pyarrow.array([0.1], pyarrow.float32())})
+    pyarrow.parquet.write_table(table, tmp_path / "small.parquet")
+    assert read_rows(tmp_path / "small.parquet")[0].answer == "0.1"
+
+
 def test_a_long_cell_is_read_whole(tmp_path: Path) -> None:
     (tmp_path / "long.csv").write_text(f"prompt,answer\n{'a' * 200_000},1\n")
     assert len(read_rows(tmp_path / "long.csv")[0].prompt) == 200_000
@@ -158,12 +164,15 @@ def test_a_function_s_parameters_name_the_columns_and_their_types(tmp_path: Path
         ("regex", "(a", "not a regular expression"),
         ("math", r"\boxed{1", "empty"),
         ("code", "def check(f): assert f()", "check nothing"),
+        ("code", "def check(f): assert f()\nprint()", "nothing calls check"),
+        ("code", "print()\nif __name__ == '__main__': assert f()", "do not run as __main__"),
+        ("code", "class TestF:\n async def test_f(s): assert f()", "is async"),
         ("code", "assert (", "not valid Python"),
         ("code", "[{}]", "test cases are written"),
     ],
 )
 def test_an_answer_that_the_grader_cannot_use_is_a_bad_row(tmp_path, grader, answer, message):
     path = tmp_path / "bad.csv"
-    path.write_text(f"prompt,answer\nq,{answer}\n")
+    path.write_text(f'prompt,answer\nq,"{answer}"\n')
     with pytest.raises(UsageError, match=f"line 2: .*{message}"):
         DataFile(path=path, grader=grader).load()

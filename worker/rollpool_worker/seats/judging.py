@@ -28,6 +28,7 @@ _AGAINST_RUBRIC = "Decide for each of these statements, on its own, whether it i
 _FORM = "Give brief reasons. Then end your reply with the verdict as a JSON object: {form}"
 _REMINDER = "Your reply did not end with a readable verdict. Reply with this alone: {form}"
 _LAST_OBJECT = re.compile(r"(\{[^{}]*\})[\s`*.]*\Z")
+_OBJECT = re.compile(r"\{[^{}]*+\}")
 _SHOWN_CHARS = 500
 
 
@@ -52,7 +53,9 @@ async def judge(table: Table, seat: str, case: Case) -> float:
         for messages in opening(case, retries), reminder:
             reply = await player.ask(messages)
             was_cut = history.last_turn is not None and history.last_turn.finish_reason == "length"
-            if not was_cut and (met := read_verdict(reply, keys)) is not None:
+            met = None if was_cut else read_verdict(reply, keys)
+            # A verdict that the answer holds too may be a quotation, so it must be given again.
+            if met is not None and (messages is reminder or not _holds(case.answer, keys, met)):
                 break
         else:
             why = "was cut off at its max_tokens" if was_cut else "gave no readable verdict"
@@ -102,6 +105,10 @@ def read_verdict(reply: str, keys: list[str]) -> list[bool] | None:
         return None
     verdict = dict(pairs)
     return [verdict[key] for key in keys] if all(type(v) is bool for _, v in pairs) else None
+
+
+def _holds(answer: str, keys: list[str], verdict: list[bool]) -> bool:
+    return any(read_verdict(found, keys) == verdict for found in _OBJECT.findall(answer))
 
 
 def _keys(rubric: Rubric | None) -> list[str]:
