@@ -10,13 +10,15 @@ import asyncio
 import ctypes
 import http.client
 import json
+import os
+import runpy
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, closing, suppress
+from contextlib import AbstractAsyncContextManager, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import psutil
 import uvloop
 
 from workloads import TOOL_CALLS, prompt_for
@@ -25,6 +27,7 @@ Figures = dict[str, float]
 Rollout = Callable[[str], Awaitable[float]]
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PROCESSES = runpy.run_path(str(Path(__file__).parents[1] / "rollpool/bench/processes.py"))
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,17 @@ class Setup:
 System = Callable[[Setup], AbstractAsyncContextManager[Rollout]]
 
 
-def _over_tree(read: Callable[[psutil.Process], float]) -> float:
-    total, me = 0.0, psutil.Process()
-    for process in (me, *me.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            total += read(process)
-    return total
+def _over_tree(measure: str) -> float:
+    me = os.getpid()
+    return _PROCESSES[measure](_PROCESSES["trees"]([me])[me])
 
 
 def _cpu_s() -> float:
-    """User and system time, with that of children which have already exited."""
-    return _over_tree(lambda process: sum(process.cpu_times()[:4]))
+    return _over_tree("cpu_s")
 
 
 def _memory_bytes() -> float:
-    """Proportional set size, which counts a page shared by several processes once."""
-    return _over_tree(lambda process: process.memory_full_info().pss)
+    return _over_tree("memory_bytes")
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,14 @@ Some trainers hand over nothing of a row but its prompt, and two tasks may share
 prompt's last message carries a key: the task's place in `load()`, and a digest of its fields.
 """
 
-import asyncio
 import hashlib
-import inspect
 import itertools
 import re
-import sys
 import threading
-from collections.abc import AsyncIterable, Awaitable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from rollpool.client.thread import LoopThread
+from rollpool.client.drawing import draw
 from rollpool_episode.history import text_of
 from rollpool_episode.marks import marked
 from rollpool_episode.rows import dump_task
@@ -30,7 +27,7 @@ def dataset(taskset: Taskset[Task], tasks: int | None = None) -> list[dict[str, 
     if tasks is None and taskset.endless:
         raise UsageError(f"{taskset_name(taskset)} is endless, so say how many tasks to take")
     rows = []
-    for index, task in enumerate(itertools.islice(_draw(taskset), tasks)):
+    for index, task in enumerate(itertools.islice(draw(taskset), tasks)):
         if marked(type(task), "group_reward"):
             raise UsageError(
                 f"{type(task).__name__} has a @group_reward, but these trainers ask for rollouts "
@@ -56,7 +53,7 @@ class TaskFinder:
     def __init__(self, taskset: Taskset[Task]) -> None:
         self._taskset = taskset
         self._drawn: list[Task] = []
-        self._rest = _draw(taskset)
+        self._rest = draw(taskset)
         self._lock = threading.Lock()
 
     def find(self, holder: object) -> Task:
@@ -73,7 +70,7 @@ class TaskFinder:
             try:
                 self._drawn += itertools.islice(self._rest, max(0, index + 1 - len(self._drawn)))
             except Exception:  # The generator is spent, and the next caller should hear why too.
-                self._drawn, self._rest = [], _draw(self._taskset)
+                self._drawn, self._rest = [], draw(self._taskset)
                 raise
             task = self._drawn[index] if index < len(self._drawn) else None
         if task is None or _key(index, task) != key:
@@ -86,24 +83,3 @@ class TaskFinder:
 
 def _key(index: int, task: Task) -> str:
     return f"1:{index}:{hashlib.sha256(dump_task(task)).hexdigest()[:16]}"
-
-
-def _draw(taskset: Taskset[Task]) -> Iterator[Task]:
-    loaded: Any = taskset.load()
-    if not (inspect.isawaitable(loaded) or isinstance(loaded, AsyncIterable)):
-        yield from loaded
-        return
-    thread = LoopThread()  # This one may be running a loop already.
-
-    def wait(awaitable: Awaitable[Any]) -> Any:
-        return thread.call(lambda: asyncio.wait_for(awaitable, None))
-
-    try:
-        loaded = wait(loaded) if inspect.isawaitable(loaded) else loaded
-        if isinstance(loaded, AsyncIterable):
-            tasks = aiter(loaded)
-            loaded = iter(lambda: wait(anext(tasks, None)), None)
-        yield from loaded
-    finally:
-        if not sys.is_finalizing():  # By then the thread no longer runs.
-            thread.stop()
