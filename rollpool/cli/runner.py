@@ -122,8 +122,11 @@ async def _record(desk: Desk, plan: Plan, folder: RunFolder) -> None:
             if unreachable >= min(_UNREACHABLE_IN_A_ROW, 4 * plan.concurrency):
                 break
     if unreachable and (unreachable > 1 or folder.summary.count == 1):
+        seat = next((n for n, side in trace.seats.items() if side.stop_reason == "error"), None)
+        server = f"the model server of the seat {seat!r}" if seat else "the model server"
+        setting = "that agent's base_url" if seat else "--base-url"
         raise PoolError(
-            "the model server cannot be reached. Check --base-url, and that the server is up. "
+            f"{server} cannot be reached. Check {setting}, and that the server is up. "
             f"To finish, run the same command with --out {folder.resume_at}"
         )
 
