@@ -55,7 +55,7 @@ def browser_cpu_s() -> float:
 def main() -> None:
     parser = parser_with_shared_flags(__doc__)
     parser.add_argument("--rounds", type=positive, default=6, help="(default: 6)")
-    parser.set_defaults(seconds=5)
+    parser.set_defaults(seconds=4)
     args = parser.parse_args()
     rates: dict[str, list[float]] = {case: [] for case in CASES}
     cores = dict.fromkeys(CASES, 0.0)
@@ -72,6 +72,7 @@ def main() -> None:
         page = browser.new_page(viewport={"width": 1440, "height": 900})
         page.goto(watched.url)
         page.get_by_role("button", name="Pause").click()
+        page.wait_for_timeout(10_000)  # Chromium is busy with itself for a while after it starts.
         for turn in range(args.rounds):
             for case in CASES[turn % 3 :] + CASES[: turn % 3]:
                 if case == "page open":

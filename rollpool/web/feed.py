@@ -16,7 +16,7 @@ from rollpool_broker.state import Rollout, Stage
 from rollpool_protocol.bottleneck import Bottleneck
 from rollpool_protocol.history import Mark, Moment, Step
 
-_MOST_ENDED, _MOST_TROUBLED, _MOST_NEW, _MOST_RUNNING = 5000, 500, 300, 1000
+_MOST_ENDED, _MOST_TROUBLED, _MOST_NEW, _MOST_RUNNING = 5000, 500, 1000, 1000
 _MOST_POINTS = 300
 _LARGEST_PREVIEWED = 32 << 10
 _DIAGNOSE_EVERY_S = 3.0
@@ -38,7 +38,7 @@ class Feed:
         """What has changed since `cursor`. Call the result off the loop, for the JSON."""
         history, (ordinary, troubled) = self._ledger.history, cursor or (0, 0)
         seen = [
-            *self._troubled.since(troubled, _MOST_NEW if cursor else _MOST_TROUBLED),
+            *self._troubled.since(troubled, _MOST_TROUBLED),
             *self._ordinary.since(ordinary, _MOST_NEW if cursor else _MOST_ENDED),
             *(glimpse(r, False) for r in itertools.islice(self._running(), _MOST_RUNNING)),
         ]
