@@ -79,7 +79,8 @@ def _panel(report: Report, figures: tuple[Figure, ...], colours: dict[int, str])
             for point, value in line:
                 at = f'cx="{x_of(point.concurrency)}" cy="{y_of(value)}"'
                 fill = "white" if point.limit in RIG else colour
-                yield f'<circle {at} r="3.5" fill="{fill}" {pen}><title>{value:,.2f}</title></circle>'
+                tip = f"<title>{value:,.2f}</title>"
+                yield f'<circle {at} r="3.5" fill="{fill}" {pen}>{tip}</circle>'
                 if chosen and (size, point.concurrency) == (chosen.workers, chosen.concurrency):
                     yield f'<circle {at} r="9" fill="none" stroke="#222"/>'
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rollpool.bench.levels import levels
 from rollpool.cli import options
 from rollpool.cli.options import Command
 from rollpool.cli.run import run
@@ -49,6 +48,11 @@ def _shared(parameter: click.Parameter) -> click.Parameter:
 
 
 def _levels(flag: str, help: str) -> Callable[[Command], Command]:
+    def levels(text: str) -> list[int]:
+        from rollpool.bench.levels import levels
+
+        return levels(text)
+
     def merged(_: object, __: object, given: tuple[list[int], ...]) -> list[int]:
         return sorted({level for each in given for level in each})
 
@@ -66,7 +70,10 @@ class _SweepByDefault(click.Group):
 
 @click.group(cls=_SweepByDefault, subcommand_metavar="[COMMAND] [ARGS]...")
 def bench() -> None:
-    """Measure a pool. The default command is sweep."""
+    """Measure a pool.
+
+    With no command it runs sweep. `rollpool bench sweep --help` lists the flags.
+    """
 
 
 @bench.command(
