@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from environments_kit import TOOLS, kill_worker_at_turn, python_of
@@ -9,6 +11,9 @@ from environments_kit import TOOLS, kill_worker_at_turn, python_of
 import rollpool as rp
 from rollpool.adapters.harbor import Harbor
 from rollpool.adapters.harbor.files import Dockerfile, Files
+from rollpool.adapters.harbor.trial import _chore, reward_files
+from rollpool.serving.catalogue import Catalogue
+from rollpool_episode.runtime import Result
 from support.agents import steps
 from support.processes import rollpool
 from support.quiz import tool_results
@@ -155,6 +160,43 @@ def test_an_agent_that_could_only_score_zero_is_refused(tmp_path, model):
         taskset.seats(model.agent(harness="bash"))
     with pytest.raises(rp.UsageError, match="need a shell"):
         taskset.seats(model.agent(runtime="docker"))
+
+
+async def test_an_http_caller_cannot_write_a_task_that_reads_the_workers_variables(tmp_path):
+    with closing(Catalogue(Harbor(path=write_task(tmp_path)), None, list)) as catalogue:
+        await catalogue.open()
+        fields = (await catalogue.at(0)).model_dump(mode="json")
+        with pytest.raises(rp.UsageError, match="only by their positions"):
+            catalogue.read(fields | {"pass_env": ["KEY"], "env": {"SEEN": "${KEY}"}})
+
+
+@pytest.mark.parametrize(
+    ("script", "first"),
+    [
+        (CHECK, "reward.txt"),
+        (CHECK + "grade > reward.json", "reward.json"),
+        (CHECK + "rewardkit /tests", "reward.json"),
+        ("grade", "reward.json"),
+    ],
+    ids=["text", "both", "rewardkit", "neither"],
+)
+def test_a_reward_file_that_the_tests_never_name_does_not_come_first(tmp_path, script, first):
+    tests = Files.read(write_task(tmp_path, files={"tests/test.sh": script})).tests
+    assert reward_files(tests)[0] == f"/logs/verifier/{first}"
+
+
+def test_links_that_lead_in_a_circle_give_each_task_once(tmp_path):
+    write_task(tmp_path / "one")
+    (tmp_path / "up").symlink_to(tmp_path)
+    assert [task.id for task in Harbor(path=tmp_path).load()] == ["one"]
+
+
+async def test_a_stalled_sandbox_is_a_fault():
+    async def run(command, timeout):
+        return Result(137, "", "", timed_out=True)
+
+    with pytest.raises(rp.InfrastructureError, match="took over 60 s"):
+        await _chore(SimpleNamespace(run=run), "true")
 
 
 def test_a_dockerfiles_last_stage_gives_the_folder_and_variables():

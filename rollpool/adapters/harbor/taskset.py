@@ -87,8 +87,12 @@ class Harbor(rp.Taskset[Trial]):
     def _folders(self) -> list[Path]:
         if not (top := Path(self.path)).is_dir():
             raise rp.UsageError(f"there is no folder {top}.")
-        folders = []
+        folders, seen = [], set()
         for folder, inner, names in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:  # Links may lead in a circle.
+                inner.clear()
+                continue
+            seen.add(real)
             inner[:] = [] if "task.toml" in names else sorted(n for n in inner if n[0] != ".")
             if "task.toml" in names:
                 folders.append(Path(folder))

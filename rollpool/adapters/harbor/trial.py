@@ -7,7 +7,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import rollpool as rp
 from rollpool.adapters.harbor.config import Healthcheck, Server
@@ -38,6 +38,9 @@ class Trial(rp.Task):
     artifacts: list[str]
     test_s: float
     reward_key: str
+
+    is_sealed: ClassVar[bool] = True
+    """Its fields name variables and folders of the worker, so no HTTP caller may write one."""
 
     _files: Files = Files({}, {}, {})
     _image_has_tests: bool = False
@@ -72,7 +75,8 @@ class Trial(rp.Task):
         await _upload(runtime, self._files.solution, "/solution", "solve.sh")
         command = ["bash", "-c", _RUN, "bash", "/solution/solve.sh", "/logs/agent/oracle.txt"]
         await runtime.run(command, env=self._filled(self.solution_env))
-        await runtime.keep("/logs/agent/oracle.txt")
+        if not self._uses_secrets(self.solution_env):
+            await runtime.keep("/logs/agent/oracle.txt")
 
     async def finalize(self, runtime: rp.Runtime) -> None:
         for path in self.artifacts:
@@ -88,14 +92,14 @@ class Trial(rp.Task):
             env = self._filled(self.verifier_env)
             self._tests = await runtime.run(command, env=env, timeout=self.test_s)
         await runtime.keep(_JSON)
-        if not self._uses_secrets():  # A test may print them.
+        if not self._uses_secrets(self.verifier_env):  # A test may print them.
             await runtime.keep(_OUTPUT)
 
     @rp.reward
     async def tests(self, runtime: rp.Runtime) -> float:
         if self._tests is None or self._tests.timed_out:
             return Grade(0.0, timed_out=self._tests is not None)
-        for path in _JSON, _TEXT:
+        for path in reward_files(self._files.tests):
             with contextlib.suppress(FileNotFoundError):
                 return Grade(self._read_reward(path, await runtime.read(path, max_bytes=1 << 20)))
         raise rp.UsageError(
@@ -127,8 +131,8 @@ class Trial(rp.Task):
             return rp.MCPServer(url=server.url, headers=self._filled(server.headers), prefix=prefix)
         return rp.MCPServer([str(server.command), *server.args], placement="runtime", prefix=prefix)
 
-    def _uses_secrets(self) -> bool:
-        named = VARIABLE.findall(" ".join([*self.env.values(), *self.verifier_env.values()]))
+    def _uses_secrets(self, own: dict[str, str]) -> bool:
+        named = VARIABLE.findall(" ".join([*self.env.values(), *own.values()]))
         return any(name in self.pass_env for name, _ in named)
 
     def _filled(self, templates: dict[str, str]) -> dict[str, str]:
@@ -142,12 +146,27 @@ class Trial(rp.Task):
         return {key: VARIABLE.sub(fill, text) for key, text in templates.items()}
 
 
+def reward_files(tests: Tree) -> tuple[str, str]:
+    """In the order in which they count.
+
+    Tests run the agent's code. A reward.json that it drops must not outrank their own reward.txt.
+    """
+
+    def name(*words: bytes) -> bool:
+        return any(word in (file.data or b"") for file in tests.values() for word in words)
+
+    is_text = name(b"reward.txt") and not name(b"reward.json", b"rewardkit")
+    return (_TEXT, _JSON) if is_text else (_JSON, _TEXT)
+
+
 class _ChoreFailed(rp.UsageError):
     pass
 
 
 async def _chore(runtime: rp.Runtime, line: str, *arguments: str) -> None:
     done = await runtime.run(["bash", "-c", line, "bash", *arguments], timeout=_CHORE_S)
+    if done.timed_out:  # A stalled node must not pass for an agent that has failed.
+        raise rp.InfrastructureError(f"the task's sandbox took over {_CHORE_S:g} s for {line!r}")
     if done.exit_code:
         raise _ChoreFailed(f"the task's sandbox cannot run {line!r}: {done.stderr.strip()[-500:]}")
 
