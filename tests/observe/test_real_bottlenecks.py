@@ -15,10 +15,16 @@ from support.quiz import Quiz
 pytestmark = pytest.mark.slow
 
 CHORES = """\
-import asyncio, time
+import asyncio, pathlib, time
 import rollpool as rp
 
 class Tools(rp.Toolset):
+    def __init__(self, ready):
+        self.ready = ready
+
+    async def setup(self):
+        pathlib.Path(self.ready).touch()
+
     @rp.tool
     async def work(self, wait_s: float, compute_s: float) -> str:
         "Wait, then compute."
@@ -34,15 +40,19 @@ class Chore(rp.Task):
         return 1.0
 
 class Chores(rp.Taskset[Chore]):
+    ready: str
     load_s: float = 0
 
     def load(self):
         for index in range(16):
             time.sleep(self.load_s)
             yield Chore(prompt=str(index))
+            # However slowly the worker starts, that is the time of one rollout alone.
+            while not pathlib.Path(self.ready).exists():
+                time.sleep(0.01)
 
     def toolsets(self):
-        return [Tools()]
+        return [Tools(self.ready)]
 """
 
 
@@ -67,6 +77,7 @@ def test_a_run_names_its_limit(tmp_path, model, limit, cause, setting):
     (tmp_path / "chores.py").write_text(CHORES)
     flags = ["--model=m", f"--base-url={model.url}", "--workers=1", "--concurrency=12", "--out=out"]
     flags += [f"--set=load_s={cause.get('load_s', 0)}", *cause.get("flags", ())]
+    flags += [f"--set=ready={tmp_path / 'ready'}"]
     done = rollpool("run", "chores.py:Chores", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "out/summary.json").read_text())["bottleneck"]["limit"] == limit
