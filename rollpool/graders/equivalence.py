@@ -124,6 +124,9 @@ def _equal(given: Any, wanted: Any) -> bool:
         values = [side for side in sides if not side.free_symbols]
         if not all(_close(value, values[0]) for value in values):
             return False
+    members = given.args if isinstance(given, sympy.FiniteSet) else ()
+    if members and all(_equal(member, wanted) for member in members):
+        return True  # One answer, written in two ways.
     for a, b in (given, wanted), (wanted, given):
         if isinstance(a, sympy.FiniteSet) and isinstance(b, sympy.Tuple | sympy.Interval):
             return False  # A list of solutions is no point or range.

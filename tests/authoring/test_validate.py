@@ -86,3 +86,33 @@ def test_a_load_that_raises_is_shown(cli, source):
     name = source("class Qs(rp.Taskset):\n    def load(self):\n        yield 1 / 0")
     with pytest.raises(rp.UsageError, match=r"(?s)loading tasks failed.*ZeroDivisionError"):
         cli("validate", name)
+
+
+APART = """
+class Far(rp.Toolset):
+    placement = "process"
+
+    @rp.tool
+    def up(self, text: str) -> str:
+        return text.upper()
+
+class Q(rp.Task):
+    @rp.reward
+    def used(self, trace):
+        return any(message["content"] == "A" for message in trace.messages)
+
+    def solution(self):
+        return [{"tool_calls": [{"function": {"name": "up", "arguments": {"text": "a"}}}]}, "Done."]
+
+class Qs(rp.Taskset[Q]):
+    def load(self):
+        return [Q(prompt="?")]
+
+    def toolsets(self):
+        return [Far()]
+"""
+
+
+@pytest.mark.slow
+def test_a_solution_can_call_a_toolset_in_another_process(cli, source):
+    assert "1 task: 1 passed" in cli("validate", source(APART)).output

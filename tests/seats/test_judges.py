@@ -2,6 +2,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -232,6 +233,19 @@ class Capitals(rp.Taskset[Question]):
     def load(self):
         return [Question(prompt="France?"), Question(prompt="Narnia?")]
 """
+
+
+@pytest.mark.slow
+def test_an_absent_judge_is_named_and_the_agents_server_is_not_blamed(model, tmp_path):
+    (tmp_path / "capitals.py").write_text(TASKSET)
+    command = [sys.executable, "-m", "rollpool", "run", "capitals.py", "--model=m", "--workers=1"]
+    command += ["--base-url", model.url, "--set=judge.model=j", "--set=judge.limits.model_tries=1"]
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        command.append(f"--set=judge.base_url=http://127.0.0.1:{unheard.getsockname()[1]}/v1")
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert "the seat 'judge' cannot be reached" in done.stderr
+    assert "--base-url" not in done.stderr
 
 
 @pytest.mark.slow

@@ -52,6 +52,7 @@ EQUIVALENT = r"""
     (2,\infty)  ::  (2, +\infty)
     5  ::  2+3=5
     6  ::  2(3)
+    9/5  ::  1\frac{4}{5}} or \boxed{\frac95
     3  ::  \log_2(8)
     1,2  ::  1}, \boxed{2
     2  ::  2} or \boxed{2
