@@ -159,8 +159,8 @@ def _failure(episode: Any) -> Json:
 
 def _scores(episode: Any) -> Json:
     """Of several trained runs, the mean."""
-    ended = [trace for trace in episode.traces if trace.ok]
-    if not (players := [trace for trace in ended if trace.agent.trainable] or ended):
+    trained = [trace for trace in episode.traces if trace.agent.trainable] or episode.traces
+    if not (players := [trace for trace in trained if trace.ok]):
         return _failure(episode)
     several = len({trace.agent.name for trace in players}) > 1
     rewards, metrics = defaultdict(list), defaultdict(list)

@@ -18,7 +18,16 @@ from verifiers.clients import OpenAIChatCompletionsClient
 
 from .common import LIMITS, Json, Loaded, Refused, Rollout, explained, failure
 
-_OUTAGES = (openai.APIError, httpx.HTTPError, ConnectionError, vf.InfraError)
+_NETWORK_PACKAGES = {
+    "aiohttp",
+    "anthropic",
+    "httpx",
+    "httpx2",
+    "openai",
+    "requests",
+    "urllib",
+    "urllib3",
+}
 # verifiers ends a rollout with these, and they are the policy's doing.
 _MISTAKES = (vf.ToolError, vf.InvalidModelResponseError)
 _STOPS = {"max_turns_reached": "max_turns", "prompt_too_long": "context"}
@@ -206,7 +215,13 @@ def _stop_reason(state: Any) -> str:
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    return error is not None and (isinstance(error, _OUTAGES) or _is_outage(error.__cause__))
+    """Not a bare timeout: checking the model's own answer is what usually takes too long."""
+    if error is None:
+        return False
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    if packages & _NETWORK_PACKAGES or isinstance(error, ConnectionError | vf.InfraError):
+        return True
+    return _is_outage(error.__cause__ or error.__context__)
 
 
 def _packed(state: Any) -> Json:
