@@ -183,7 +183,7 @@ class Jobs:
                 )
         for number, (name, shown) in enumerate(parcel.labels.seats, 1):
             seat = copy.copy(job)
-            seat.agent = await invoke(self._unpack_agent, parcel, name)
+            seat.agent = await invoke(partial(self._unpack_agent, parcel, name))
             seat.seat_number, seat.skills = number, parcel.seats[name].skills
             seat.labels = Labels(job.labels.taskset, shown)
             seat.limits = Limits(**seat.agent.limits)
