@@ -20,9 +20,9 @@ from rollpool_protocol.errors import UsageError
 from rollpool_worker.node.settings import CAPACITY, Elastic, NodeSettings, node_traits, sized
 
 if TYPE_CHECKING:
-    from rollpool.ray.target import OnRay
     from rollpool.batching.iterators import AsyncBatches
     from rollpool.batching.settings import Options, Tasksets
+    from rollpool.ray.target import OnRay
 
 
 class PoolBase:

@@ -78,7 +78,7 @@ class Update:
                     cause = f"an evaluation that insists on version {policy.version}"
                     await _until(connection, policy.hurry_evaluations(), what, cause)
         if self._ended:  # By a Ctrl-C.
-            return
+            return None
         policy.hold(bool(self._wait), self._trained, self._model is not None)
         self._holding, policy.holder = True, holder
         if self._wait:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rollpool_episode import rows, sources
+from rollpool_episode.episode import Episode
 from rollpool_episode.errors import describe
 from rollpool_episode.pickling import Bindings, Pickler
-from rollpool_episode.episode import Episode
 from rollpool_episode.runtime import Runtime
 from rollpool_episode.task import Task
 from rollpool_episode.toolset import State, Toolset
