@@ -25,7 +25,9 @@ async def current(url, name, args, tasks, rollouts):
     context = vf.ModelContext(model="m", client=vf.EvalClientConfig(base_url=url, api_key_var=KEY))
     async with env.serving():
         episodes = [await env.run_episode(task, context) for task in env.taskset.take(tasks)]
-    assert all(episode.ok for episode in episodes), episodes
+    assert all(episode.ok for episode in episodes), [
+        part.errors for episode in episodes for part in (episode, *episode.traces)
+    ]
     traces = [trace for episode in episodes for trace in episode.traces if trace.agent.trainable]
     return [
         [t.reward, t.metrics | {name: r.score for name, r in t.rewards.items()}] for t in traces

@@ -6,6 +6,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from aiohttp import web
+
 from support.model import completion
 
 HERE = Path(__file__).parent
@@ -16,16 +18,27 @@ PATIENCE_S = 900  # Importing verifiers takes minutes on a crowded machine.
 
 
 def in_full(script):
-    """verifiers' own clients insist on every field of a completion."""
+    """verifiers' own clients insist on every field of a completion, and may ask for a stream."""
 
     def reply(request):
         answer = completion(text) if isinstance(text := script(request), str) else text
         if isinstance(answer, dict):
             answer |= {"created": 0, "model": "m"}
             answer["choices"][0]["index"], answer["usage"]["total_tokens"] = 0, 15
+            if request.body.get("stream"):
+                return _as_stream(answer)
         return answer
 
     return reply
+
+
+def _as_stream(answer):
+    (choice,) = answer["choices"]
+    choice["delta"] = choice.pop("message")
+    for index, call in enumerate(choice["delta"].get("tool_calls", ())):
+        call["index"] = index
+    chunk = json.dumps(answer | {"object": "chat.completion.chunk"})
+    return web.Response(text=f"data: {chunk}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
 
 @contextlib.contextmanager
