@@ -78,13 +78,14 @@ class Update:
                     cause = f"an evaluation that insists on version {policy.version}"
                     await _until(connection, policy.hurry_evaluations(), what, cause)
         if self._ended:  # By a Ctrl-C.
-            return None
+            return
         policy.hold(bool(self._wait), self._trained, self._model is not None)
         self._holding, policy.holder = True, holder
         if self._wait:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
-                    return await _obeyed(connection, what)
+                    await _obeyed(connection, what)
+                    return
             if self._holding:
                 policy.stop_waiting()
         await _obeyed(connection, what)
