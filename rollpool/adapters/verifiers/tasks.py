@@ -145,7 +145,9 @@ class GroupedTask(VerifiersTask):
             results = await _result(answer, "scoring")
         finally:
             answer.abandon()
-        totals, rewards, metrics = {}, {}, {}
+        totals: dict[int, float] = {}
+        rewards: dict[int, dict[str, float]] = {}
+        metrics: dict[str, float] = {}
         for trace, result in zip(traces, results, strict=True):
             _require_success(result)
             index = trace.rollout_index
