@@ -11,6 +11,8 @@ import rollpool as rp
 from support.processes import wait_until
 from support.quiz import Question, Quiz
 
+pytestmark = pytest.mark.slow
+
 CLIENT = """
 import sys
 import rollpool as rp

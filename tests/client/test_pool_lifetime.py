@@ -16,6 +16,8 @@ from support.model import calls
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz
 
+pytestmark = pytest.mark.slow
+
 OWNER = """
 import os, sys, time
 import rollpool as rp

@@ -14,6 +14,8 @@ import rollpool as rp
 from support.processes import wait_until
 from support.quiz import play, tool_results
 
+pytestmark = pytest.mark.slow
+
 
 def results(trace):
     assert trace.status == "ok", trace.error
@@ -181,7 +183,6 @@ def play_through_a_crash(pool, model, folder, turns, first=()):
     return play(pool, model.agent(harness=McpAgent(first=first)), Counted(), sharing(folder=folder))
 
 
-@pytest.mark.slow
 def test_after_a_crash_calls_are_replayed_and_unrepeatable_ones_are_not_run(
     doomed_pool, model, tmp_path
 ):

@@ -11,6 +11,8 @@ from support.model import calls
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, tool_results
 
+pytestmark = pytest.mark.slow
+
 
 class Notes(rp.State):
     steps: int = 0
