@@ -96,6 +96,7 @@ def live_blocks():
     return sys.getallocatedblocks()
 
 
+@pytest.mark.timeout(600)
 def test_a_steady_run_leaves_nothing_behind(pool, model):
     def after(rollouts):
         # The same tasks each time, since pydantic caches the short strings that it reads.
@@ -105,7 +106,7 @@ def test_a_steady_run_leaves_nothing_behind(pool, model):
         broker = psutil.Process(pool.status()["pid"]).memory_info().rss
         return play(pool, model.agent(), Census()).metrics["blocks"], live_blocks(), broker
 
-    after(1000)
+    after(10_000)  # Fills the history that the broker keeps of ended rollouts.
     worker, client, broker = after(1000)
     worker_later, client_later, broker_later = after(4000)
 
