@@ -43,12 +43,16 @@ class Bottleneck(msgspec.Struct, frozen=True):
 
 
 def diagnose(
-    spans: Sequence[Span], concurrency: int | None = None, unread_s: float = 0.0
+    spans: Sequence[Span],
+    concurrency: int | None = None,
+    unread_s: float = 0.0,
+    whole: bool = False,
 ) -> Bottleneck | None:
     """None if there is nothing to go by.
 
     `concurrency` is how many rollouts the client may have in flight. If it is not known, the most
     that it ever had stands in. `unread_s` is how long a trace waits for its reader, on average.
+    `whole` says that the spans go back to the start of the run.
     """
     seconds = {part: sum(map(attrgetter(f"{part}_s"), spans)) for part in PARTS}
     if not (total := sum(seconds.values())) > 0:
@@ -81,6 +85,9 @@ def diagnose(
     else:
         held = sum(span.held_s for span in spans) / total
         suspects = shares | {"model": shares["model"] - held, "held": held}
+        if whole:  # Until the first rollout begins, workers are starting, and are not full.
+            begun = min(span.started_at for span in spans)
+            suspects["queue"] -= sum(max(0, begun - span.queued_at) for span in spans) / total
         limit = max(_ADVICE, key=suspects.__getitem__)
         sentence = _ADVICE[limit].format(share=f"{shares.get(limit, held):.0%}")
     return Bottleneck(limit, sentence, shares, mean_s, len(spans))

@@ -142,7 +142,7 @@ class Summary:
         return [_row(name, text) for name, text in rows.items()]
 
     def bottleneck(self, concurrency: int | None) -> Bottleneck | None:
-        return diagnose(list(self._spans), concurrency)
+        return diagnose(list(self._spans), concurrency, whole=len(self._spans) < _JUDGED_ROLLOUTS)
 
     def closing_lines(self, found: Bottleneck | None, folder: Path) -> list[str]:
         lines = []

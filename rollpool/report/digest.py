@@ -62,7 +62,7 @@ class RunDigest:
             "now": max((span.ended_at for span in spans), default=0),
             "rows": rows,
             "totals": Tally(len(rows), errors, retries, len(rewards), mean(rewards)),
-            "bottleneck": diagnose(spans),
+            "bottleneck": diagnose(spans, whole=True),
             "points": _moments(self._timed),
             "updates": [Update(str(version), at, at) for version, at in later],
         }

@@ -23,6 +23,12 @@ def test_waits_that_are_not_the_models_are_not_blamed_on_it():
     assert diagnose([span(model=10)], unread_s=100).limit == "client"
 
 
+def test_the_start_of_a_run_is_not_a_lack_of_room():
+    assert diagnose([span(queue=5, model=1)] * 8, whole=True).limit == "model"
+    in_turn = [span(queue=5 + turn, model=1) for turn in range(8)]
+    assert diagnose(in_turn, whole=True).limit == "queue"
+
+
 def test_a_client_is_judged_by_the_room_it_leaves_empty():
     ten_at_once = [span(at, model=10) for at in range(200)]
     assert diagnose(ten_at_once, concurrency=10).limit == "model"
