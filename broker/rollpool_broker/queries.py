@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from rollpool_broker.history import Record, story_so_far
 from rollpool_broker.ledger import Ledger
-from rollpool_broker.spool import Spilled
 from rollpool_broker.state import Lease, Stage
 from rollpool_protocol.bottleneck import Bottleneck, diagnose
 from rollpool_protocol.history import Moment, Running, Span, Story
@@ -56,13 +55,6 @@ def oldest(ledger: Ledger, most: int = 20) -> list[Running]:
         )
         for lease in leases
     ]
-
-
-def log_of(ledger: Ledger, run: str, id: str, skip: int = 0) -> list[bytes] | None:
-    """A rollout's chunks after the first `skip`, unopened, for as long as the broker holds it."""
-    if run not in ledger.runs or (rollout := ledger.runs[run].rollouts.get(id)) is None:
-        return None
-    return [part if isinstance(part, bytes) else Spilled.read(part) for part in rollout.log[skip:]]
 
 
 def pace(ledger: Ledger) -> Moment | None:

@@ -15,21 +15,9 @@ import rollpool as rp
 from rollpool.cli import services
 from support.model import ScriptedModel, calls
 from support.processes import Cluster, rollpool, wait_until
-from support.quiz import Question, Quiz
+from support.quiz import Question, Quiz, Walk
 
 pytestmark = pytest.mark.slow
-
-
-class Steps(rp.Toolset):
-    @rp.tool
-    async def step(self) -> str:
-        """Take a step."""
-        return "done"
-
-
-class Walk(Quiz):
-    def toolsets(self):
-        return [Steps()]
 
 
 def kill(process):

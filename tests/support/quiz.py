@@ -19,6 +19,18 @@ class Quiz(rp.Taskset[Question]):
         return [Question(prompt=f"question {index}") for index in range(self.size)]
 
 
+class Steps(rp.Toolset):
+    @rp.tool
+    async def step(self) -> str:
+        """Take a step."""
+        return "done"
+
+
+class Walk(Quiz):
+    def toolsets(self):
+        return [Steps()]
+
+
 def play(pool, agent, task=None, taskset=None):
     return pool.submit(taskset or Quiz(), task or Question(), agent).result(60)
 

@@ -4,7 +4,7 @@ import os
 
 import rollpool as rp
 from support.model import calls, completion
-from support.quiz import Question, Quiz
+from support.quiz import Question, Walk
 
 FIRST_ID = 1000
 
@@ -46,18 +46,6 @@ def labels(trace):
         )
         if mask
     ]
-
-
-class Steps(rp.Toolset):
-    @rp.tool
-    async def step(self) -> str:
-        """Take a step."""
-        return "done"
-
-
-class Walk(Quiz):
-    def toolsets(self):
-        return [Steps()]
 
 
 class Signed(Question):

@@ -241,9 +241,9 @@ class Rollout:
         core, attempt = self._services.core, self._attempt
         if attempt.phase is not wire.Phase.RUNNING:
             return
-        if isinstance(ending, Outcome) and self._play is not None:
-            ending = _completed(ending, self._play)
         if isinstance(ending, Outcome):
+            if self._play is not None:
+                ending = _completed(ending, self._play)
             attempt.digest = digest(ending, self._play, teardown_s)
         core.record(attempt, ending)
         core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
