@@ -133,9 +133,12 @@ def test_all_callers_share_the_concurrency(app):
     app.model.script = script
     with ThreadPoolExecutor(6) as threads:
         asked = {"tasks": [1, 2], "rollouts": 2}
-        replies = [threads.submit(app.ask, "/traces", asked) for _ in range(3)]
-        replies += [threads.submit(app.rollout) for _ in range(3)]
+        # In this order: a group that waits for its second slot holds its first one idle.
+        replies = [threads.submit(app.rollout)]
+        wait_until(lambda: gate.waiting == 1)
+        replies += [threads.submit(app.ask, "/traces", asked) for _ in range(3)]
         wait_until(lambda: gate.waiting >= SLOTS)
+        replies += [threads.submit(app.rollout) for _ in range(2)]
         gate.open()
         assert [reply.result()[0] for reply in replies] == [200] * 6
     assert (max(peaks), len(peaks)) == (SLOTS, 15)
