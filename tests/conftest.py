@@ -4,6 +4,7 @@ import signal
 import pytest
 
 import rollpool as rp
+from support.jitter import Jitter
 from support.model import ScriptedModel
 from support.processes import Cluster
 
@@ -14,6 +15,15 @@ for name in list(os.environ):
 
 # A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--jitter", metavar="SEED", help="pause tests and their processes at random")
+
+
+def pytest_configure(config):
+    if seed := config.getoption("jitter"):
+        config.pluginmanager.register(Jitter(seed))
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -23,8 +24,10 @@ DAEMON = "setsid sleep 100 >/dev/null 2>&1 & echo $!"
 
 
 class Starter(rp.Task):
+    """Its rollout never ends, since its processes would go with it."""
+
     prompt: str = "starter"
-    folder: str
+    note: Path
 
     def setup(self):
         pids = [
@@ -34,18 +37,33 @@ class Starter(rp.Task):
             int(subprocess.check_output(DAEMON, shell=True)),
             int(subprocess.check_output(DAEMON, shell=True, env={"PATH": os.defpath})),
         ]
-        Path(self.folder).mkdir(exist_ok=True)
-        Path(self.folder, "pids").write_text(json.dumps(pids))
+        draft = self.note.with_suffix(".draft")
+        draft.write_text(json.dumps(pids))
+        draft.rename(self.note)
+
+    @rp.reward
+    async def never(self) -> float:
+        await asyncio.Event().wait()
 
 
-def start_processes(pool, model, folder):
-    assert play(pool, model.agent(), Starter(folder=str(folder))).status == "ok"
-    return started_in(folder)
+class WhoPlays(rp.Task):
+    prompt: str = "who"
+
+    @rp.reward
+    async def pid(self) -> float:
+        return os.getpid()
 
 
-def started_in(folder):
-    worker, *started = map(psutil.Process, json.loads((folder / "pids").read_text()))
+def start_processes(pool, model, note):
+    pool.submit(Anything(), Starter(note=note), model.agent())
+    wait_until(note.exists, "the processes to start")
+    worker, *started = map(psutil.Process, json.loads(note.read_text()))
     return worker, started
+
+
+def board_of(worker):
+    (page,) = (m.path for m in worker.memory_maps() if m.path.endswith(".board"))
+    return Path(page)
 
 
 def await_gone(processes):
@@ -53,20 +71,9 @@ def await_gone(processes):
 
 
 def test_what_a_dead_worker_started_is_killed_and_nothing_else(model, tmp_path):
-    gate = model.gate()
-
-    async def script(request):
-        await gate.wait()
-        return "42"
-
-    model.script = script
     with rp.Pool(workers=2, capacity=1) as pool:
-        folders = [tmp_path / "one", tmp_path / "other"]
-        futures = [pool.submit(Anything(), Starter(folder=str(f)), model.agent()) for f in folders]
-        wait_until(lambda: gate.waiting == 2, "both workers to start processes")
-        gate.open()
-        assert [future.result(60).status for future in futures] == ["ok", "ok"]
-        (victim, doomed), (_, spared) = map(started_in, folders)
+        victim, doomed = start_processes(pool, model, tmp_path / "one")
+        _, spared = start_processes(pool, model, tmp_path / "other")
         victim.kill()
 
         await_gone(doomed)
@@ -76,20 +83,19 @@ def test_what_a_dead_worker_started_is_killed_and_nothing_else(model, tmp_path):
 
 def test_a_killed_template_or_supervisor_leaves_nothing(connect, cluster, model, tmp_path):
     pool = connect()
-    worker, started = start_processes(pool, model, tmp_path)
+    worker, started = start_processes(pool, model, tmp_path / "first")
     crowd = Crowd(pool, model, tmp_path)
     worker.parent().kill()
     await_gone([worker, *started])
     crowd.finish()
 
-    worker, started = start_processes(pool, model, tmp_path)
+    worker, started = start_processes(pool, model, tmp_path / "second")
     template = worker.parent()
-    folder = template.cmdline()[-1]
-    assert os.path.isdir(folder)
+    folder = board_of(worker).parent
     cluster.supervisor.send_signal(signal.SIGKILL)
 
     await_gone([template, worker, *started])
-    assert not os.path.exists(folder)
+    assert not folder.exists()
 
 
 def test_many_workers_start_together_each_on_a_port_it_holds(cluster):
@@ -102,9 +108,8 @@ def test_many_workers_start_together_each_on_a_port_it_holds(cluster):
     assert cluster.status()["workers_lost"] == 0
 
 
-def test_a_worker_whose_node_is_closing_starts_no_rollout(model, tmp_path):
+def test_a_worker_whose_node_is_closing_starts_no_rollout(model):
     with rp.Pool(workers=1) as pool:
-        first = start_processes(pool, model, tmp_path)[0]
-        (page,) = (m.path for m in first.memory_maps() if m.path.endswith(".board"))
-        announce_closing([Board(Path(page))])
-        assert start_processes(pool, model, tmp_path)[0] != first
+        first = int(play(pool, model.agent(), WhoPlays()).reward)
+        announce_closing([Board(board_of(psutil.Process(first)))])
+        assert play(pool, model.agent(), WhoPlays()).reward not in (None, first)
