@@ -1,20 +1,19 @@
-"""How much can one broker hold, and what does encryption cost? Exits with 1 if a target is missed.
+"""How many rollouts can one broker pass, and what does each cost it? Exits with 1 on a miss.
 
-The broker is a real process on loopback TCP. Workers are stand-ins that speak the real protocol
-and play nothing: at a steady rate, a rollout picked at random finishes, and the client replaces it.
+The broker is `rollpool broker` on loopback TCP. Its client and workers are stand-ins that speak the
+real protocol and play nothing: each task is 300 bytes, and each trace 2 kB. Every trace is checked.
 """
 
 import argparse
 import asyncio
-import itertools
+import json
 import multiprocessing
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -22,32 +21,38 @@ import uvloop
 import zmq
 
 from launch import positive
-from rollpool.client.core import ClientCore, Entry
 from rollpool_protocol import events, keys, wire
+from rollpool_protocol.heap import keep_heap_trimmable
+from rollpool_protocol.history import Digest
 from rollpool_protocol.process import raise_file_limit
 from rollpool_protocol.sockets import DialSocket, new_peer_id
-from rollpool_worker.core import Attempt, WorkerCore
 
-_ROW, _REPLY = bytes(300), bytes(2000)
-_TICK_S = 0.002
-_PATIENCE_S = 120
+_ROW = bytes(300)
+_LOG = [events.encode_chunk([events.Node(-1, bytes(2000)), events.Outcome("ok", "completed")])]
+_DIGEST, _FINISHED = Digest("ok", reward=1.0, tokens=500), wire.Phase.FINISHED
+_TICK_S, _WARM_UP_S, _PATIENCE_S = 0.002, 0.5, 120
+_SATURATED = 0.85  # Of a core.
+_LEAST_PER_S, _LEAST_JOURNALED_PER_S = 50_000, 20_000
 _MOST_BYTES, _MOST_CPU_RATIO, _MOST_ENCRYPTION_COST = 1e9, 2.0, 0.2
 
 
 @dataclass(frozen=True)
 class Trial:
-    workers: int
-    in_flight: int
-    rate: int | None  # Rollouts a second. None: as many as can be.
     seconds: int
-    encrypted: bool
+    workers: int = 4
+    in_flight: int = 2000
+    rate: int | None = None  # Rollouts a second. None: as many as can be.
+    encrypted: bool = False
+    journal: bool = False
 
 
 @dataclass(frozen=True)
 class Figures:
-    per_s: float
-    cpu_us: float  # The broker's, for each rollout.
-    memory_bytes: int
+    rollouts_per_s: float
+    cpu_us: float  # The broker's, for each rollout, with ZeroMQ's thread and the kernel's share.
+    stand_in_cpu_us: float
+    memory_mb: float
+    limit: str
 
 
 class _SharingSocket(DialSocket):
@@ -59,40 +64,56 @@ class _SharingSocket(DialSocket):
 
 
 class _StandIn:
-    def __init__(
-        self,
-        address: str,
-        key: keys.Key | None,
-        capacity: int,
-        on_start: Callable[["_StandIn", Attempt], None],
-    ) -> None:
-        self._on_start = on_start
-        self._socket = _SharingSocket(address, id := new_peer_id(), key)
-        hello = wire.WorkerHello(id, "stand-in", 0, 0, False, capacity, [], [])
-        self._core = WorkerCore(self._socket.link, self, hello)  # type: ignore[arg-type]
+    def __init__(self, socket: DialSocket) -> None:
+        self.socket, self.send, self._greeted = socket, socket.link.send, False
+        socket.link.attach(self)  # type: ignore[arg-type]
 
-    def load_job(self, job: wire.WireJob) -> None:
-        self._core.report_job(wire.JobReady(job.id))
+    def greet(self) -> wire.Message:
+        if self._greeted:
+            self.refused("a stand-in lost its session, and cannot resume it")
+        self._greeted = True
+        return self.hello()
 
-    def start(self, attempt: Attempt, assign: wire.Assign) -> None:
-        self._on_start(self, attempt)
+    def hello(self) -> wire.Message:
+        raise NotImplementedError
 
-    def finish(self, attempt: Attempt) -> None:
-        self._core.record(attempt, events.Node(-1, _REPLY))
-        self._core.record(attempt, events.Outcome("ok", "completed"))
-        self._core.end(attempt, wire.Phase.FINISHED)
+    def refused(self, reason: str) -> None:
+        sys.exit(reason)
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *_, **__: None  # The rest of what a worker is told.
+    def flush(self) -> None:
+        pass
+
+
+class _Worker(_StandIn):
+    def __init__(self, address: str, key: keys.Key | None, capacity: int, held: list | None):
+        """It puts its leases in `held`, or with None finishes them at once."""
+        super().__init__(_SharingSocket(address, new_peer_id(), key))
+        self._capacity, self._held = capacity, held
+
+    def hello(self) -> wire.Message:
+        return wire.WorkerHello("node", "stand-in", 0, 0, False, self._capacity, [], [])
+
+    def receive(self, message: wire.Message) -> None:
+        if type(message) is wire.Assign:
+            if self._held is None:
+                self.finish(message.lease)
+            else:
+                self._held.append((self, message.lease))
+        elif type(message) is wire.WireJob:
+            self.send(wire.JobReady(message.id))
+
+    def finish(self, lease: int) -> None:
+        self.send(wire.Progress(lease, 0, 2, _LOG[0], _FINISHED, None, _DIGEST))
 
 
 def _be_workers(address: str, key: keys.Key | None, trial: Trial) -> None:
+    """At a set rate, rollouts picked at random finish."""
+
     async def serve() -> None:
-        held: list[tuple[_StandIn, Attempt]] = []
-        on_start = _StandIn.finish if trial.rate is None else lambda *pair: held.append(pair)
+        held: list[tuple[_Worker, int]] = []
         capacity = 2 * trial.in_flight // trial.workers + 1
         for _ in range(trial.workers):
-            _StandIn(address, key, capacity, on_start)
+            _Worker(address, key, capacity, held if trial.rate else None)
             await asyncio.sleep(0)
         while trial.rate is None or len(held) < trial.in_flight:
             await asyncio.sleep(0.05)
@@ -102,63 +123,92 @@ def _be_workers(address: str, key: keys.Key | None, trial: Trial) -> None:
             while held and finished < (time.monotonic() - began) * trial.rate:
                 place = random.randrange(len(held))
                 held[place], held[-1] = held[-1], held[place]
-                _StandIn.finish(*held.pop())
+                _Worker.finish(*held.pop())
                 finished += 1
 
     raise_file_limit()
+    keep_heap_trimmable()
     zmq.Context.instance().max_sockets = 4 * trial.workers + 64
     uvloop.run(serve())
 
 
-class _Client:
+class _Client(_StandIn):
+    """Releases each trace, and submits another task in its place."""
+
     def __init__(self, address: str, key: keys.Key | None) -> None:
-        self.finished = self.workers = 0
-        self.socket = DialSocket(address, new_peer_id(), key)
-        self._core = ClientCore(self.socket.link, self, "bench", False)
-        self._core.open_job(wire.WireJob(1, b"job"))
-        self._numbers = itertools.count()
+        super().__init__(DialSocket(address, new_peer_id(), key))
+        self.finished = self.workers = self._last_ticket = 0
+        self._awaited: dict[int, str] = {}
+        self._read: list[str] = []
 
-    def submit(self) -> None:
-        task = wire.WireTask(f"rollout-{(n := next(self._numbers))}", 0, 1, _ROW, f"g{n}", n, 0)
-        self._core.submit(Entry(task, self._on_done))
+    def hello(self) -> wire.Message:
+        return wire.ClientHello("bench", False, None, [], [])
 
-    def _on_done(self, entry: Entry, result: wire.WireTrace | Exception) -> None:
-        self.finished += 1
-        self._core.release(entry)
-        self.submit()
+    def submit(self, count: int) -> None:
+        first, self._last_ticket = self._last_ticket + 1, self._last_ticket + count
+        for ticket in range(first, first + count):
+            id = self._awaited[ticket] = f"rollout-{ticket}"
+            self.send(wire.WireTask(id, ticket, 1, _ROW, id, ticket, 0))
 
-    def hear(self, news: wire.Notice | wire.Unattended | wire.StatusReply) -> None:
-        if isinstance(news, wire.StatusReply):
-            self.workers = len(news.status.workers)
+    def receive(self, message: wire.Message) -> None:
+        if type(message) is wire.WireTrace:
+            id = self._awaited.pop(message.ticket, None)
+            if id is None or message.log != _LOG or message.attempts != 1:
+                sys.exit(f"trace {message.ticket} came twice, or is not what its worker sent")
+            self._read.append(id)
+        elif type(message) is wire.StatusReply:
+            self.workers = len(message.status.workers)
 
-    def welcomed(self) -> None:
-        pass
+    def flush(self) -> None:
+        if read := self._read:
+            self._read, self.finished = [], self.finished + len(read)
+            self.send(wire.Release(read))
+            self.submit(len(read))
 
-    def dismissed(self, refusal: str | None) -> None:
-        sys.exit(refusal)
+
+def _cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
-async def _drive(address: str, key: keys.Key | None, trial: Trial, pid: int) -> Figures:
-    client, broker = _Client(address, key), psutil.Process(pid)
+async def _drive(address: str, key: keys.Key | None, trial: Trial, *pids: int) -> Figures:
+    client = _Client(address, key)
+    processes = [*map(psutil.Process, pids), psutil.Process()]
     try:
         async with asyncio.timeout(_PATIENCE_S):
             while client.workers < trial.workers:
-                client.socket.link.send(wire.StatusRequest())
-                await asyncio.sleep(0.2)
-            for _ in range(trial.in_flight):
-                client.submit()
+                client.send(wire.StatusRequest())
+                await asyncio.sleep(0.1)
+            client.send(wire.WireJob(1, b"job"))
+            client.submit(trial.in_flight)
             while not client.finished:
                 await asyncio.sleep(0.05)
-        await asyncio.sleep(1)
-        began, before, cpu_s = time.monotonic(), client.finished, sum(broker.cpu_times()[:2])
+        await asyncio.sleep(_WARM_UP_S)
+        began, before, used = time.monotonic(), client.finished, [*map(_cpu_s, processes)]
         memory = 0
         while (seconds := time.monotonic() - began) < trial.seconds:
-            memory = max(memory, broker.memory_info().rss)
+            memory = max(memory, processes[0].memory_info().rss)
             await asyncio.sleep(0.25)
-        count, cpu_s = client.finished - before, sum(broker.cpu_times()[:2]) - cpu_s
-        return Figures(count / seconds, cpu_s / count * 1e6, memory)
+        broker_s, *others_s = (_cpu_s(p) - was for p, was in zip(processes, used, strict=True))
+        if not (count := client.finished - before):
+            sys.exit(f"no rollout finished in {seconds:.0f} s")
     finally:
         client.socket.close()
+    limit = _limit(trial, broker_s / seconds, [cpu_s / seconds for cpu_s in others_s])
+    each_us = 1e6 / count
+    return Figures(
+        count / seconds, broker_s * each_us, sum(others_s) * each_us, memory / 1e6, limit
+    )
+
+
+def _limit(trial: Trial, broker: float, stand_ins: list[float]) -> str:
+    """What held the rate down, judged by the share of a core that each process used."""
+    if trial.rate:
+        return "the set rate"
+    if max(broker, *stand_ins) >= _SATURATED:
+        return "the broker" if broker >= max(stand_ins) else "the stand-ins"
+    if broker + sum(stand_ins) >= _SATURATED * psutil.cpu_count():
+        return "cores shared with the stand-ins"
+    return "waits for the disk or a core" if trial.journal else "waits for a core or a peer"
 
 
 def measure(trial: Trial) -> Figures:
@@ -168,6 +218,8 @@ def measure(trial: Trial) -> Figures:
         if key is not None:
             keys.write_key(key, path := Path(folder, "key"))
             command += ["--key", str(path)]
+        if trial.journal:
+            command += ["--state", str(Path(folder, "state"))]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as broker:
             assert broker.stdout is not None
             address = broker.stdout.readline().strip()
@@ -176,15 +228,20 @@ def measure(trial: Trial) -> Figures:
             )
             try:
                 workers.start()
-                figures = uvloop.run(_drive(address, key, trial, broker.pid))
+                return uvloop.run(_drive(address, key, trial, broker.pid, workers.pid))
             finally:
                 broker.kill()
                 workers.kill()
                 workers.join()
+
+
+def _row(trial: Trial) -> Figures:
+    figures = measure(trial)
     print(
-        f"| {trial.workers:,} | {trial.in_flight:,} | {'yes' if key else 'no'} | "
-        f"{trial.rate or 'none'} | {figures.per_s:,.0f} | {figures.cpu_us:.0f} | "
-        f"{figures.memory_bytes / 1e6:.0f} |",
+        f"| {trial.workers:,} | {trial.in_flight:,} | {'yes' if trial.encrypted else 'no'} | "
+        f"{'yes' if trial.journal else 'no'} | {figures.rollouts_per_s:,.0f} | "
+        f"{figures.cpu_us:.1f} | {figures.stand_in_cpu_us:.1f} | {figures.memory_mb:.0f} | "
+        f"{figures.limit} |",
         flush=True,
     )
     return figures
@@ -192,30 +249,49 @@ def measure(trial: Trial) -> Figures:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=positive, default=1000)
-    parser.add_argument("--in-flight", type=positive, default=100_000)
-    parser.add_argument("--rate", type=positive, default=3000, help="rollouts a second")
+    parser.add_argument("--workers", type=positive, default=1000, help="of a large pool")
+    parser.add_argument("--in-flight", type=positive, default=100_000, help="in a large pool")
+    parser.add_argument("--rate", type=positive, default=3000, help="its rollouts a second")
     parser.add_argument("--seconds", type=positive, default=8, help="for each measurement")
+    parser.add_argument(
+        "--json", action="store_true", help="only the ceilings without and with the journal"
+    )
     given = parser.parse_args()
+    keep_heap_trimmable()
+    ceiling = Trial(given.seconds)
+    if given.json:
+        for journal in (False, True):
+            figures = measure(replace(ceiling, journal=journal))
+            print(json.dumps({"journal": journal, **asdict(figures)}), flush=True)
+        return 0
 
-    print("| workers | in flight | key | pace | rollouts/s | broker CPU, µs each | broker MB |")
-    print("| --- " * 7 + "|")
+    print(
+        "| workers | in flight | key | journal | rollouts/s | broker CPU, µs each | "
+        "stand-ins' CPU, µs each | broker MB | limited by |"
+    )
+    print("| --- " * 9 + "|")
+    plain, journaled = _row(ceiling), _row(replace(ceiling, journal=True))
+    encrypted = _row(replace(ceiling, encrypted=True))
+    _row(Trial(given.seconds, given.workers, given.in_flight // 10, encrypted=True))
     few, many = (
-        measure(Trial(workers, given.in_flight, given.rate, given.seconds, True))
+        _row(Trial(given.seconds, workers, given.in_flight, given.rate, encrypted=True))
         for workers in (10, given.workers)
     )
-    plain, encrypted, _ = (
-        measure(Trial(workers, given.in_flight // 10, None, given.seconds, key))
-        for workers, key in ((10, False), (10, True), (given.workers, True))
-    )
-    results = {
-        "memory, bytes": (many.memory_bytes, _MOST_BYTES),
-        "CPU per rollout, against 10 workers": (many.cpu_us / few.cpu_us, _MOST_CPU_RATIO),
-        "throughput lost to encryption": (1 - encrypted.per_s / plain.per_s, _MOST_ENCRYPTION_COST),
+    lost = 1 - encrypted.rollouts_per_s / plain.rollouts_per_s
+    floors = {
+        "rollouts a second": (plain.rollouts_per_s, _LEAST_PER_S),
+        "with the journal": (journaled.rollouts_per_s, _LEAST_JOURNALED_PER_S),
     }
-    for name, (value, most) in results.items():
-        print(f"{name}: {value:.3g}, {'within' if value < most else 'MISSES'} {most:g}")
-    return int(any(value >= most for value, most in results.values()))
+    ceilings = {
+        "memory of the large pool, bytes": (many.memory_mb * 1e6, _MOST_BYTES),
+        "its CPU per rollout, against 10 workers": (many.cpu_us / few.cpu_us, _MOST_CPU_RATIO),
+        "throughput lost to encryption": (lost, _MOST_ENCRYPTION_COST),
+    }
+    met = {name: value >= least for name, (value, least) in floors.items()}
+    met |= {name: value < most for name, (value, most) in ceilings.items()}
+    for name, (value, target) in (floors | ceilings).items():
+        print(f"{name}: {value:,.2f}, {'meets' if met[name] else 'MISSES'} {target:,g}")
+    return int(not all(met.values()))
 
 
 if __name__ == "__main__":
