@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from rollpool_episode.checks import HEADER_NAME, checked_url
 from rollpool_episode.folders import skill_folders
 from rollpool_episode.harness import Harness
 from rollpool_episode.jsontext import nested_beyond
@@ -18,7 +19,6 @@ from rollpool_protocol.errors import UsageError
 from rollpool_protocol.status import server_name
 from rollpool_protocol.text import encodable
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "accept-encoding"}
 _NOT_SAMPLING = {
@@ -102,7 +102,7 @@ class Agent(BaseModel):
     def _check_headers(cls, value: dict[str, str] | str | None) -> dict[str, str] | str | None:
         headers = {value: ""} if isinstance(value, str) else value or {}
         for name, text in headers.items():
-            if not _HEADER_NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
+            if not HEADER_NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
                 raise ValueError(f"{name!r} cannot be set as a header")
             if not text.isprintable():
                 raise ValueError(f"the value of {name} holds a control character")
@@ -205,17 +205,7 @@ def _name(part: str | Harness | Runtime) -> str:
 
 
 def _checked_url(url: str) -> str:
-    url = url.strip()
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError as error:
-        raise ValueError(f"it is not a URL ({error})") from None
-    if "@" in parts.netloc:
-        raise ValueError("a URL must not hold credentials. Use api_key_env or headers")
-    well_formed = url.isascii() and url.isprintable() and " " not in url
-    if parts.scheme not in ("http", "https") or not parts.hostname or not well_formed:
-        raise ValueError(f"{url!r} is not an http(s) URL, such as http://127.0.0.1:8000/v1")
-    if parts.path.rstrip("/").endswith("/chat/completions"):
+    url = checked_url(url, "/v1")
+    if urlsplit(url).path.rstrip("/").endswith("/chat/completions"):
         raise ValueError("leave /chat/completions off the end of the URL")
     return url

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
+from rollpool_episode.checks import checked_env
 from rollpool_episode.folders import own_name, read_files
 from rollpool_episode.harness import Harness, HarnessContext
 from rollpool_episode.staging import put_files
@@ -41,7 +42,7 @@ class Command(Harness):
     ) -> None:
         if isinstance(files, str | os.PathLike):
             files = [files]
-        self.command, self.env, self.acp = split(command), _checked_env(env or {}), acp
+        self.command, self.env, self.acp = split(command), checked_env(env or {}), acp
         self.uses_tools, self.uses_skills = uses_tools, uses_skills
         sent = {os.path.normpath(path): own_name(os.fspath(path)) for path in files}
         self._files = read_files(sent)
@@ -84,12 +85,3 @@ def split(command: str | Sequence[Word]) -> list[str]:
     if not all(isinstance(word, str) and "\0" not in word for word in words):
         raise UsageError("a command's arguments must be text, with no NUL character.")
     return words
-
-
-def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
-    for name, value in env.items():
-        if not (isinstance(name, str) and name) or "=" in name or "\0" in name:
-            raise UsageError("a name in env is empty, is not text, or holds '=' or NUL.")
-        if not isinstance(value, str) or "\0" in value:
-            raise UsageError(f"the value of {name} in env must be text, with no NUL character.")
-    return dict(env)

@@ -1,14 +1,11 @@
 """Someone else's MCP server, as a toolset."""
 
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
-from urllib.parse import urlsplit
 
+from rollpool_episode.checks import HEADER_NAME, checked_env, checked_url
 from rollpool_episode.toolset import Toolset
-
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 class MCPServer(Toolset):
@@ -54,34 +51,16 @@ class MCPServer(Toolset):
         if not ready_s > 0:
             raise ValueError(f"ready_s must be above 0, not {ready_s}")
         self.command = [os.fspath(argument) for argument in command or ()]
-        self.url = url and _checked_url(url)
-        self.env, self.headers = _checked_env(env or {}), _checked_headers(headers or {})
+        self.url = url and checked_url(url, "/mcp")
+        self.env, self.headers = checked_env(env or {}), _checked_headers(headers or {})
         self.tools, self.prefix, self.repeatable = tools, prefix, repeatable
         self.placement, self.ready_s = placement, ready_s
 
 
-# These values may be secret, so no message quotes one.
-
-
-def _checked_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or not url.isprintable():
-        raise ValueError("an MCP server's url is http(s), such as http://127.0.0.1:8000/mcp")
-    if "@" in parts.netloc:
-        raise ValueError("an MCP server's url must not hold credentials. Use headers")
-    return url
-
-
-def _checked_env(env: Mapping[str, object]) -> dict[str, str]:
-    for name, value in env.items():
-        if not isinstance(value, str):
-            raise TypeError(f"the variable {name} must be text, not {type(value).__name__}")
-    return {name: str(value) for name, value in env.items()}
-
-
 def _checked_headers(headers: Mapping[str, object]) -> dict[str, str]:
+    """The values may be secret, so no message quotes one."""
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise ValueError(f"{name!r} cannot be the name of a header")
         if not (isinstance(value, str) and value.isascii() and value.isprintable()):
             raise ValueError(f"the value of the header {name} must be printable ASCII")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollpool.cli.estimates import Rewards
 from rollpool.cli.wording import counted, duration, one_line, split
+from rollpool.report.estimates import Rewards
 from rollpool_episode.trace import Trace
 from rollpool_protocol.bottleneck import Bottleneck, diagnose
 from rollpool_protocol.history import Span

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable
 
 import msgspec
 
-from rollpool.cli.estimates import student_t
 from rollpool.report.digest import RunDigest, mean
+from rollpool.report.estimates import student_t
 
 _Pair = tuple[float | None, float | None]
 

@@ -11,6 +11,7 @@ from pydantic import model_validator
 import rollpool as rp
 from rollpool import graders
 from rollpool.graders.programs import read_tests
+from rollpool.tasksets.judged import Judged
 
 Grader = Literal["exact", "number", "choice", "regex", "math", "code", "judge"]
 Prompt = str | list[dict[str, Any]]
@@ -52,16 +53,8 @@ class Question(Row):
         return self.example if self.grader == "regex" else self.answer
 
 
-class Judged(Row):
-    answer: str
-
-    @rp.reward
-    async def correct(self, trace: rp.Trace, episode: rp.Episode) -> float:
-        reply = graders.spoken(trace.last_reply)
-        return await episode.judge(reply, reference=self.answer) if reply.strip() else 0
-
-    def solution(self) -> str:
-        return self.answer
+class JudgedRow(Row, Judged):
+    pass
 
 
 class Program(Row):
@@ -108,7 +101,7 @@ class DataFile(rp.Taskset[Row]):
 
     def _question(self, /, prompt: Prompt, answer: str, **others: Any) -> Row:
         if self.grader == "judge":
-            return _with(others, Judged(prompt=prompt, answer=answer.strip()))
+            return _with(others, JudgedRow(prompt=prompt, answer=answer.strip()))
         answer = answer.rpartition("####")[2] if self.grader == "number" else answer
         return _with(others, Question(prompt=prompt, answer=answer.strip(), grader=self.grader))
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 from pydantic import field_validator, model_validator
 
 import rollpool as rp
-from rollpool import graders
+from rollpool.tasksets.judged import Judged
 
 SAMPLES = Path(__file__).with_name("samples")
 SYSTEM_PROMPT = "Search the wiki and read its pages, and then answer in one sentence."
@@ -74,19 +74,7 @@ class Wiki(rp.Toolset):
             raise rp.InfrastructureError(f"the index failed: {error}") from error
 
 
-class Question(rp.Task):
-    answer: str
-
-    @rp.reward
-    async def correct(self, trace: rp.Trace, episode: rp.Episode) -> float:
-        reply = graders.spoken(trace.last_reply)
-        return await episode.judge(reply, reference=self.answer) if reply.strip() else 0
-
-    def solution(self) -> str:
-        return self.answer
-
-
-class WikiSearch(rp.Taskset[Question]):
+class WikiSearch(rp.Taskset[Judged]):
     """The questions at `path`, about `corpus`. Without them, a small made-up wiki."""
 
     name: ClassVar[str] = "wiki-search"
@@ -107,7 +95,7 @@ class WikiSearch(rp.Taskset[Question]):
             raise ValueError("give both corpus (the pages) and path (the questions)")
         return self
 
-    def load(self) -> Iterable[Question]:
+    def load(self) -> Iterable[Judged]:
         if self.corpus and next(pages(self.corpus), None) is None:
             raise rp.UsageError(f"{self.corpus} has no .md or .txt file.")
         source = self.path or SAMPLES / "wiki_questions.jsonl"
@@ -117,5 +105,5 @@ class WikiSearch(rp.Taskset[Question]):
         return [Wiki(self.corpus or SAMPLES / "wiki_pages.jsonl")]
 
 
-def _question(prompt: str, answer: str) -> Question:
-    return Question(prompt=prompt, system_prompt=SYSTEM_PROMPT, answer=answer)
+def _question(prompt: str, answer: str) -> Judged:
+    return Judged(prompt=prompt, system_prompt=SYSTEM_PROMPT, answer=answer)

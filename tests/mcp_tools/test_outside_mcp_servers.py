@@ -181,11 +181,11 @@ def test_two_servers_with_one_tool_name_are_refused(pool, model):
     [
         ({}, "either a command or a url"),
         ({"command": "npx server"}, "not one string"),
-        ({"url": "ftp://host/secret"}, r"is http\(s\)"),
+        ({"url": "ftp://host/secret"}, r"not an http\(s\) URL"),
         ({"url": "http://me:secret@host/"}, "must not hold credentials"),
         ({"url": "http://host/", "placement": "runtime"}, "not for a url"),
         ({"url": "http://host/", "headers": {"A": "secret\r\nB: c"}}, "printable ASCII"),
-        ({"command": ["x"], "env": {"KEY": None}}, "KEY must be text"),
+        ({"command": ["x"], "env": {"KEY": None}}, "KEY in env must be text"),
     ],
 )
 def test_bad_settings_are_refused_without_being_quoted(options, told):

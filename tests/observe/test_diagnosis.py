@@ -1,6 +1,6 @@
 import pytest
 
-from rollpool.cli.estimates import Rewards
+from rollpool.report.estimates import Rewards
 from rollpool_protocol.bottleneck import diagnose
 from rollpool_protocol.history import PARTS, Span
 

@@ -9,8 +9,6 @@ import stat
 import subprocess
 from pathlib import Path
 
-import psutil
-
 SANDBOXES, CLAIMS = "sandboxes", "claims"
 _UNDO_S = 60
 
@@ -86,11 +84,3 @@ def remove_tree(path: Path) -> None:
             return
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             subprocess.run([*command, "--", path], stderr=subprocess.DEVNULL)
-
-
-def kill_tree(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()

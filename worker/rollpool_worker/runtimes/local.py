@@ -15,10 +15,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+import psutil
+
 from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Process, Runtime, Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
+from rollpool_worker.node.reaping import kill_tree
 from rollpool_worker.runtimes import guest, leftovers
 from rollpool_worker.runtimes.link import Link
 from rollpool_worker.runtimes.network import Gateway, Policy
@@ -106,7 +109,7 @@ class LocalRuntime(Runtime):
             if self._launcher is not None and not await exited(
                 self._launcher, _EXIT_S if self._link else 0
             ):
-                leftovers.kill_tree(self._launcher.pid)
+                _kill(self._launcher)
                 await exited(self._launcher, _EXIT_S)
             if self._launcher is not None and self._launcher.returncode == 0:
                 leftovers.drop_undo(self.folder)  # It has cleared up after itself.
@@ -245,6 +248,11 @@ async def exited(process: subprocess.Popen[bytes], seconds: float) -> bool:
     return True
 
 
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(psutil.Error):
+        kill_tree(psutil.Process(process.pid))
+
+
 async def call(command: list[str], log: Path, env: Mapping[str, str] | None = None) -> str | None:
     """Run a program on this machine. Returns None, or what it said as it failed."""
     with log.open("w+b") as file:
@@ -255,7 +263,7 @@ async def call(command: list[str], log: Path, env: Mapping[str, str] | None = No
             await exited(process, float("inf"))
         finally:
             if process.returncode is None:
-                leftovers.kill_tree(process.pid)
+                _kill(process)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(1)
         file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))

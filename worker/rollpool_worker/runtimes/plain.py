@@ -15,6 +15,7 @@ import psutil
 from rollpool_episode.errors import InfrastructureError
 from rollpool_episode.runtime import Process, Sandbox
 from rollpool_protocol.errors import UsageError
+from rollpool_worker.node.reaping import kill_tree
 from rollpool_worker.runtimes import leftovers
 from rollpool_worker.runtimes.local import (
     GUEST,
@@ -95,4 +96,4 @@ def _kill_attempt(token: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.environ().get(_ATTEMPT_VARIABLE) == token:
-                leftovers.kill_tree(process.pid)
+                kill_tree(process)
