@@ -1,6 +1,6 @@
 """Measure one system on one workload, in a fresh process; prints a line of JSON per concurrency.
 
-    python bench/launch.py rollpool tools -c 64 1024
+    python bench/launch.py rollpool tools -c 64 1024 --journal
 
 The first run after a change also compiles bytecode, so disregard its start-up time.
 """
@@ -8,23 +8,35 @@ The first run after a change also compiles bytecode, so disregard its start-up t
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
+import tempfile
 import time
-import venv
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
-from meter import Figures
-from rollpool.bench.model import simulated_model
-from workloads import TOOL_CALLS
+from msgspec.json import encode
+from msgspec.structs import replace
 
-SYSTEMS = ("rollpool", "verifiers", "floor")
+from peers import python_for
+from rollpool.bench.model import reply_text, simulated_model
+from rollpool_protocol.process import raise_file_limit
+from system import Figures, Job, Measure
+from usage import kill_descendants
+from workloads import ANSWER, WORKLOADS
 
-_HERE = Path(__file__).resolve().parent
-_NEVER_MS = 3_600_000
-_PATIENCE_S = 180
+HERE = Path(__file__).resolve().parent
+NEVER_MS = 3_600_000
+SYSTEMS = {
+    "rollpool": "rollpool",
+    "ray": "Ray actors",
+    "verifiers": "verifiers 0.4.0",
+    "verifiers_legacy": "verifiers 0.1.14",
+    "floor": "bare aiohttp",
+}
+
+_PATIENCE_S = 120
 # Drivers inherit nothing else: no keys or proxies, and no PYTHONDONTWRITEBYTECODE, under which
 # every process would compile its imports again and start slowly.
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "TMPDIR", "XDG_RUNTIME_DIR")
@@ -39,53 +51,48 @@ _OFFLINE = {
 }
 
 
-def python_for(system: str) -> Path:
-    """A peer runs in an environment of its own, installed on first use."""
-    requirements = _HERE / f"{system}-requirements.txt"
-    if not requirements.exists():
-        return Path(sys.executable)
-    home = _HERE / ".peers" / system
-    python, installed = home / "bin" / "python", home / "installed.txt"
-    if not installed.exists() or installed.read_text() != requirements.read_text():
-        print(f"installing {system} into {home}", file=sys.stderr)
-        venv.create(home, with_pip=True, symlinks=True)
-        install = [str(python), "-m", "pip", "install", "--quiet", "-r", str(requirements)]
-        if subprocess.run(install, stdout=sys.stderr).returncode:
-            sys.exit(f"could not install {system}; pip's reason is above")
-        installed.write_text(requirements.read_text())
-    return python
+class Failed(Exception):
+    """A measurement gave no figures."""
 
 
-def measure(
-    system: str, workload: str, concurrency: Sequence[int], seconds: float, workers: int
-) -> list[Figures]:
-    """One set of figures for each concurrency, all from the same process."""
-    python = python_for(system)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _OFFLINE
-    limit_s = _PATIENCE_S + 2 * seconds * len(concurrency)
-    with simulated_model(_NEVER_MS if workload == "inflight" else 0) as model:
-        job = {
-            "workload": workload,
-            "concurrency": list(concurrency),
-            "seconds": seconds,
-            "workers": workers,
-            "model_port": model.port,
-            "launched_at": time.monotonic(),  # This clock is the same in every process.
-        }
-        command = [str(python), str(_HERE / f"drive_{system}.py"), json.dumps(job)]
+def run(command: Sequence[str | Path], limit_s: float, **variables: str) -> str:
+    """Run a command in a clean environment, and return its standard output."""
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    raise_file_limit()
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        subprocess.Popen(command, env=inherited | _OFFLINE | variables, stdout=output) as child,
+    ):
         try:
-            driver = subprocess.run(
-                command, env=environment, stdout=subprocess.PIPE, timeout=limit_s
-            )
+            status = child.wait(limit_s)
         except subprocess.TimeoutExpired:
-            sys.exit(
-                f"{system} did not finish {workload} in {limit_s:.0f} s; lower the concurrency"
-            )
-    if driver.returncode:
-        sys.exit(f"{system} failed on {workload} with status {driver.returncode}; see above")
-    figures: list[Figures] = json.loads(driver.stdout.splitlines()[-1])
+            raise Failed(f"it did not finish in {limit_s:.0f} s") from None
+        finally:
+            if child.poll() is None:
+                kill_descendants(child.pid)
+                child.kill()
+        if status:
+            raise Failed(f"it exited with status {status}; its standard error says why")
+        output.seek(0)
+        return output.read()
+
+
+def measure(system: str, job: Job) -> list[Figures]:
+    """One set of figures for each of the job's levels, all from the same process."""
+    python, work = python_for(system), job.workload
+    latency_ms = NEVER_MS if job.measure == "weight" else job.latency_ms
+    with (
+        simulated_model(latency_ms, reply_tokens=work.reply_tokens) as model,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
+        answer = reply_text(work.prompt, work.reply_tokens) if work.reply_tokens else ANSWER
+        # This clock is the same in every process.
+        job = replace(job, answer=answer, model_port=model.port, launched_at=time.monotonic())
+        result = Path(folder, "figures.json")
+        limit_s = _PATIENCE_S + 15 * job.seconds * len(job.levels)
+        driver = HERE / f"drive_{system}.py"
+        run([python, driver, encode(job).decode(), result], limit_s, TMPDIR=folder, HOME=folder)
+        figures: list[Figures] = json.loads(result.read_text())
     return figures
 
 
@@ -107,11 +114,30 @@ def parser_with_shared_flags(description: str | None) -> argparse.ArgumentParser
 def main() -> None:
     parser = parser_with_shared_flags(__doc__)
     parser.add_argument("system", choices=SYSTEMS)
-    parser.add_argument("workload", choices=TOOL_CALLS)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("-m", "--measure", choices=get_args(Measure), default="throughput")
     parser.add_argument("-c", "--concurrency", type=positive, nargs="+", default=[64])
+    parser.add_argument("--journal", action="store_true", help="rollpool's broker keeps one")
+    parser.add_argument("--tokens", action="store_true", help="ask for token ids and logprobs")
+    parser.add_argument("--turns", type=positive, help="instead of the workload's own")
+    parser.add_argument("--result-bytes", type=positive, help="of each tool result")
+    parser.add_argument("--latency-ms", type=float, default=0, help="of the model (default: 0)")
     args = parser.parse_args()
-    for figures in measure(**vars(args)):
-        print(json.dumps({name: round(value, 3) for name, value in figures.items()}))
+    changes = {name: getattr(args, name) for name in ("tokens", "turns", "result_bytes")}
+    job = Job(
+        workload=replace(WORKLOADS[args.workload], **{k: v for k, v in changes.items() if v}),
+        measure=args.measure,
+        levels=tuple(args.concurrency),
+        seconds=args.seconds,
+        workers=args.workers,
+        journal=args.journal,
+        latency_ms=args.latency_ms,
+    )
+    try:
+        for figures in measure(args.system, job):
+            print(json.dumps({name: round(value, 3) for name, value in figures.items()}))
+    except Failed as failure:
+        sys.exit(f"{args.system} failed on {args.workload}: {failure}")
 
 
 if __name__ == "__main__":

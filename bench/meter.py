@@ -1,152 +1,183 @@
-"""Measures a system from inside its driver's process (Linux only).
+"""Measures a system from inside its driver's process.
 
-A driver hands `main` a function that starts its system and yields `rollout(prompt) -> reward`.
-The meter counts this process and all its descendants. The model is started by `launch.py`, outside
-that tree. Peers import this file in their own environments, so it must not import rollpool.
+A driver hands `main` a function that starts its system. The meter counts this process and all its
+descendants. The model is started by `launch.py`, outside that tree.
 """
 
-import argparse
 import asyncio
-import ctypes
 import http.client
 import json
+import math
 import os
-import runpy
+import random
+import statistics
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, closing
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import msgspec
 import uvloop
 
-from workloads import TOOL_CALLS, prompt_for
+import usage
+from system import Figures, Job, System
 
-Figures = dict[str, float]
-Rollout = Callable[[str], Awaitable[float]]
+Start = Callable[[Job], AbstractAsyncContextManager[System]]
 
-_PR_SET_CHILD_SUBREAPER = 36
-_PROCESSES = runpy.run_path(str(Path(__file__).parents[1] / "rollpool/bench/processes.py"))
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a driver needs to start its system."""
-
-    base_url: str
-    tools: bool
-    workers: int
+_TASKS_PER_S = 1500  # Of a job's `seconds`, in the shorter run of `tasks`.
 
 
-System = Callable[[Setup], AbstractAsyncContextManager[Rollout]]
+class Meter:
+    """Each public method is a `Measure`, and takes the number of rollouts in flight."""
 
+    def __init__(self, system: System, job: Job) -> None:
+        self._system, self._job = system, job
 
-def _over_tree(measure: str) -> float:
-    me = os.getpid()
-    return _PROCESSES[measure](_PROCESSES["trees"]([me])[me])
+    async def throughput(self, concurrency: int) -> Figures:
+        await self._keep_busy(concurrency, self._job.seconds / 5)  # Opens the connections.
+        return await self._timed(lambda: self._keep_busy(concurrency, self._job.seconds))
 
+    async def weight(self, concurrency: int) -> Figures:
+        """The slope of memory from a quarter of the rollouts to all, which drops fixed costs."""
+        parked: list[asyncio.Task[None]] = []
+        await self._park(parked, 1)  # Whatever loads on first use has loaded after this one.
+        await self._release(parked)
+        few, memory = concurrency // 4, []
+        for total in (few, concurrency):
+            await self._park(parked, total)
+            await asyncio.sleep(0.5)
+            memory.append(usage.memory_mb())
+        await self._release(parked)
+        slope_kb = (memory[1] - memory[0]) / (concurrency - few) * 1000
+        return {"kb_in_flight": slope_kb, "memory_mb": memory[1]}
 
-def _cpu_s() -> float:
-    return _over_tree("cpu_s")
+    async def latency(self, concurrency: int) -> Figures:
+        """At half of the rate that the system reaches with `concurrency` in flight."""
+        peak_per_s = (await self.throughput(concurrency))["rollouts_per_s"]
+        per_s = min(peak_per_s / 2, self._job.most_per_s or math.inf)
+        await self._arrivals(per_s, self._job.seconds / 4)
+        cuts = statistics.quantiles(await self._arrivals(per_s, self._job.seconds), n=100)
+        return {"arrivals_per_s": per_s, "median_ms": cuts[49] * 1000, "p99_ms": cuts[98] * 1000}
 
+    async def tasks(self, concurrency: int) -> Figures:
+        """A run of some tasks, and then one of ten times as many."""
 
-def _memory_bytes() -> float:
-    return _over_tree("memory_bytes")
+        async def play(count: int) -> int:
+            await self._system.play_many(count, concurrency)
+            return count
 
+        count = math.ceil(_TASKS_PER_S * self._job.seconds)
+        await play(count)
+        few = await self._timed(lambda: play(count))
+        many = await self._timed(lambda: play(10 * count))
+        return many | {
+            "time_growth": many["wall_s"] / few["wall_s"],
+            "memory_growth": many["memory_mb"] / few["memory_mb"],
+        }
 
-@dataclass(frozen=True)
-class _Meter:
-    rollout: Rollout
-    workload: str
-    model_port: int
+    async def idle(self, concurrency: int) -> Figures:
+        """After some work, so that all that loads on first use is counted."""
+        await self._system.play_many(concurrency, concurrency)
+        roles = await self._system.roles()
+        await asyncio.sleep(self._job.seconds / 2)
+        clock, began = usage.CpuClock(roles), time.perf_counter()
+        await asyncio.sleep(2 * self._job.seconds)
+        share = sum(clock.read().values()) / (time.perf_counter() - began)
+        return {"core_percent": 100 * share, "memory_mb": usage.memory_mb()}
 
-    def ask_model(self, method: str, path: str) -> Any:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.model_port, timeout=30)) as model:
-            model.request(method, path)
-            return json.load(model.getresponse())
+    async def traffic(self, concurrency: int) -> Figures:
+        """Nothing is timed, so a driver may count bytes on their way."""
+        return await self._system.audit()
 
-    async def play(self) -> None:
-        if (reward := await self.rollout(prompt_for(self.workload))) != 1:
-            raise RuntimeError(f"a rollout earned {reward}, not 1, so the figures would be void")
+    async def _timed(self, work: Callable[[], Awaitable[int]]) -> Figures:
+        calls = self._ask_model("GET", "/stats")["requests"]
+        clock, began = usage.CpuClock(await self._system.roles()), time.perf_counter()
+        count = await work()
+        wall_s, cpu_s = time.perf_counter() - began, clock.read()
+        calls = self._ask_model("GET", "/stats")["requests"] - calls
+        if calls != (expected := count * self._job.workload.turns):
+            raise RuntimeError(f"{count} rollouts made {calls} model calls, not {expected}")
+        return {
+            "rollouts": count,
+            "wall_s": wall_s,
+            "rollouts_per_s": count / wall_s,
+            "cpu_ms": sum(cpu_s.values()) * 1000 / count,
+            **{f"{role}_ms": used * 1000 / count for role, used in cpu_s.items()},
+            "memory_mb": usage.memory_mb(),
+        }
 
-    async def keep_busy(self, concurrency: int, seconds: float) -> int:
+    async def _keep_busy(self, concurrency: int, seconds: float) -> int:
         """Keep `concurrency` rollouts in flight, then let them finish; return how many ran."""
         deadline = time.perf_counter() + seconds
 
         async def lane() -> int:
             count = 0
             while not count or time.perf_counter() < deadline:
-                await self.play()
+                await self._system.play()
                 count += 1
             return count
 
         return sum(await asyncio.gather(*(lane() for _ in range(concurrency))))
 
-    async def throughput(self, concurrency: int, seconds: float) -> Figures:
-        await self.keep_busy(concurrency, seconds / 5)  # Opens the connections.
-        calls = self.ask_model("GET", "/stats")["requests"]
-        cpu_s, start = _cpu_s(), time.perf_counter()
-        count = await self.keep_busy(concurrency, seconds)
-        wall_s, cpu_s = time.perf_counter() - start, _cpu_s() - cpu_s
-        calls = self.ask_model("GET", "/stats")["requests"] - calls
-        if calls != (expected := count * (TOOL_CALLS[self.workload] + 1)):
-            raise RuntimeError(f"{count} rollouts made {calls} model calls, not {expected}")
-        return {
-            "concurrency": concurrency,
-            "rollouts": count,
-            "rollouts_per_s": count / wall_s,
-            "cpu_ms": cpu_s * 1000 / count,
-            "memory_mb": _memory_bytes() / 1e6,
-        }
+    async def _arrivals(self, per_s: float, seconds: float) -> list[float]:
+        """Each rollout's time from when it was due, so that a stall counts for all it delays."""
+        taken: list[float] = []
 
-    async def park(self, parked: list[asyncio.Task[None]], total: int) -> None:
-        parked += [asyncio.create_task(self.play()) for _ in range(total - len(parked))]
-        while self.ask_model("GET", "/stats")["waiting"] < total:
+        async def arrive(due: float) -> None:
+            await self._system.play()
+            taken.append(time.perf_counter() - due)
+
+        gaps, due = random.Random(0), time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for _ in range(max(2, round(per_s * seconds))):
+                due += gaps.expovariate(per_s)
+                while (early_s := due - time.perf_counter()) > 0:
+                    await asyncio.sleep(max(early_s, 0.001))  # For less, uvloop would spin.
+                group.create_task(arrive(due))
+        return taken
+
+    async def _park(self, parked: list[asyncio.Task[None]], total: int) -> None:
+        parked += [asyncio.create_task(self._system.play()) for _ in range(total - len(parked))]
+        while self._ask_model("GET", "/stats")["waiting"] < total:
             await asyncio.sleep(0.1)
             for task in parked:
                 if task.done():
                     task.result()  # It can only have failed; waiting on would hide why.
 
-    async def release(self, parked: list[asyncio.Task[None]]) -> None:
-        self.ask_model("POST", "/release")
+    async def _release(self, parked: list[asyncio.Task[None]]) -> None:
+        self._ask_model("POST", "/release")
         await asyncio.gather(*parked)
         parked.clear()
 
-    async def weight(self, concurrency: int) -> Figures:
-        """The slope of memory from a quarter of the rollouts to all, which drops fixed costs."""
-        parked: list[asyncio.Task[None]] = []
-        await self.park(parked, 1)  # Whatever loads on first use has loaded after this one.
-        await self.release(parked)
-        few, memory = concurrency // 4, []
-        for total in (few, concurrency):
-            await self.park(parked, total)
-            await asyncio.sleep(0.5)
-            memory.append(_memory_bytes())
-        await self.release(parked)
-        return {
-            "concurrency": concurrency,
-            "kb_in_flight": (memory[1] - memory[0]) / (concurrency - few) / 1000,
-            "memory_mb": memory[1] / 1e6,
-        }
+    def _ask_model(self, method: str, path: str) -> Any:
+        port = self._job.model_port
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as model:
+            model.request(method, path)
+            return json.load(model.getresponse())
 
 
-async def _measure(system: System, job: argparse.Namespace) -> list[Figures]:
-    setup = Setup(f"http://127.0.0.1:{job.model_port}/v1", job.workload == "tools", job.workers)
-    async with system(setup) as rollout:
-        meter = _Meter(rollout, job.workload, job.model_port)
-        if job.workload == "inflight":
-            return [await meter.weight(level) for level in job.concurrency]
-        await meter.play()
-        start = {"first_trace_s": time.monotonic() - job.launched_at}
-        return [start | await meter.throughput(level, job.seconds) for level in job.concurrency]
+async def _measure(start: Start, job: Job) -> list[Figures]:
+    async with start(job) as system:
+        measure, first = getattr(Meter(system, job), job.measure), {}
+        answers = job.measure != "weight"  # That model holds every call until it is released.
+        if answers:
+            await system.play()
+            first["first_trace_s"] = time.monotonic() - job.launched_at
+        figures = [{"concurrency": level} | await measure(level) | first for level in job.levels]
+        if answers:
+            await system.audit()
+        return figures
 
 
-def main(system: System) -> None:
-    """Run the job that `launch.py` passes, and print its figures as one line of JSON."""
-    parser = argparse.ArgumentParser(description="A driver. Run it through bench/launch.py.")
-    parser.add_argument("job", type=json.loads)
-    job = argparse.Namespace(**parser.parse_args().job)
-    # A process that detaches from its parent stays in this tree, and so on the bill.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    print(json.dumps(uvloop.run(_measure(system, job))))
+def main(start: Start) -> None:
+    """Run the job that `launch.py` passes, and write its figures to the file that it names."""
+    if len(sys.argv) != 3:
+        sys.exit("This is a driver. Run it through bench/launch.py.")
+    usage.adopt_orphans()
+    try:
+        figures = uvloop.run(_measure(start, msgspec.json.decode(sys.argv[1], type=Job)))
+    finally:
+        usage.kill_descendants(os.getpid())
+    with open(sys.argv[2], "w") as file:
+        json.dump(figures, file)

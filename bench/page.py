@@ -12,13 +12,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+from rollpool.report.estimates import student_t
 
 import rollpool as rp
-from drive_rollpool import Question, Questions
+from drive_rollpool import Questions
 from launch import parser_with_shared_flags, positive
 from rollpool.bench.model import simulated_model
-from rollpool.cli.estimates import student_t
-from workloads import ANSWER, MAX_TURNS, prompt_for
+from workloads import ANSWER, QUESTION
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "browser"))
 from chromium import chromium
@@ -26,13 +26,8 @@ from chromium import chromium
 CASES = ("no http", "page paused", "page open")
 
 
-class Endless(Questions):
-    def load(self):
-        return itertools.repeat(Question(prompt=prompt_for("single"), answer=ANSWER))
-
-
 def rollouts_per_second(pool: rp.Pool, agent: rp.Agent, seconds: float) -> float:
-    with closing(pool.run(Endless(tools=False), agent)) as traces:
+    with closing(pool.run(Questions(prompt=QUESTION, answer=ANSWER), agent)) as traces:
         for _ in itertools.islice(traces, 500):
             pass
         count, began = 0, time.monotonic()
@@ -66,7 +61,7 @@ def main() -> None:
         chromium() as browser,
     ):
         url = f"http://127.0.0.1:{model.port}/v1"
-        agent = rp.Agent(model="mock", base_url=url, max_turns=MAX_TURNS)
+        agent = rp.Agent(model="mock", base_url=url)
         for pool in (plain, watched):
             rollouts_per_second(pool, agent, 1)
         page = browser.new_page(viewport={"width": 1440, "height": 900})

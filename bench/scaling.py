@@ -12,10 +12,9 @@ import time
 from collections.abc import Callable
 
 import rollpool as rp
-from launch import positive
+from launch import NEVER_MS, positive
 from rollpool.bench.model import SimulatedModel, simulated_model
 
-_NEVER_MS = 3_600_000
 _PATIENCE_S = 60
 
 
@@ -71,7 +70,7 @@ def main() -> None:
         ("a worker is frozen", signal.SIGSTOP, 10.0),
     ]
     missed = False
-    with simulated_model(_NEVER_MS) as model, rp.Pool(rp.Elastic(0, 4, idle_s=0.2)) as pool:
+    with simulated_model(NEVER_MS) as model, rp.Pool(rp.Elastic(0, 4, idle_s=0.2)) as pool:
         first_s = _trial(pool, model, None)
         print(f"{'the very first task':<30} {first_s:6.3f} s, while the pool is still starting")
         for name, fault, target_s in cases:

@@ -10,7 +10,7 @@ With `--slots`, a reply waits for a slot and then takes `--token-ms` for each to
 then asks for an episode of random length, log-normal with the median N, that calls `lookup` after
 every 25 tokens. With `--reply-tokens`, every reply has that many words instead of "42", the first
 of them a checksum of the prompt. Token ids and logprobs come in vLLM's form to a request that asks
-for them.
+for them. An id depends only on its position, so each turn's prompt extends the turn before.
 
     POST /v1/chat/completions
     GET  /v1/models
@@ -57,6 +57,8 @@ _TOOL_CALL = (
     b'[{"id":"call_%b","type":"function",'
     rb'"function":{"name":%b,"arguments":"{\"key\": \"k%d\"}"}}]}'
 )
+_LOGPROB = b'{"token":" word","logprob":-0.5,"bytes":[32,119,111,114,100],"top_logprobs":[]}'
+_PERIOD, _ID_CHARS = 1009, len("10000,")
 
 
 # Only the fields that decide the reply are declared, so the decoder skips everything else.
@@ -104,6 +106,21 @@ def reply_text(prompt: str, tokens: int) -> str:
     return f"{zlib.crc32(prompt.encode()):08x}{' word' * (tokens - 1)}"
 
 
+def token_id(position: int) -> int:
+    """Always of five digits, like most ids of a real vocabulary."""
+    return 10_000 + position % _PERIOD * 7919 % 90_000
+
+
+_TAPE = b"".join(b"%d," % token_id(position) for position in range(_PERIOD))
+
+
+def _ids(start: int, count: int) -> bytes:
+    """Cut from ready text: encoding a long prompt's ids would cost as much as parsing them."""
+    start %= _PERIOD
+    tape = _TAPE * ((start + count) // _PERIOD + 1)
+    return tape[start * _ID_CHARS : (start + count) * _ID_CHARS - 1]
+
+
 def _choice(request: _Request, engine: Engine | None, length: int) -> tuple[bytes, int]:
     """The reply, and how many tokens it has."""
     prompt = next((m.content for m in request.messages if m.role == "user"), None) or ""
@@ -142,11 +159,11 @@ def _completion(body: bytes, serial: int, engine: Engine | None, length: int) ->
     choice, tokens = _choice(request, engine, length)
     read, sampled, prompt = len(body) // 4, b'"logprobs":null', b""
     if request.return_token_ids:
-        # Every token is a 7, so that each turn's prompt extends the turn before.
-        read = 8 + _turn(request) * (max(TURN_TOKENS, length) + 4)
-        logprobs = b",".join([b'{"token":"","logprob":-0.5}'] * tokens)
-        sampled = b'"token_ids":%b,"logprobs":{"content":[%b]}' % (_encode([7] * tokens), logprobs)
-        prompt = b'"prompt_token_ids":%b,' % _encode([7] * read)
+        results = (len(m.content or "") // 4 for m in request.messages if m.role == "tool")
+        read = 8 + sum(max(TURN_TOKENS, length) + 4 + result for result in results)
+        logprobs = b",".join([_LOGPROB] * tokens)
+        sampled = b'"token_ids":[%b],"logprobs":{"content":[%b]}' % (_ids(read, tokens), logprobs)
+        prompt = b'"prompt_token_ids":[%b],' % _ids(0, read)
     fields = serial, _encode(request.model), sampled, choice, prompt, read, tokens, read + tokens
     return _ok(_COMPLETION % fields), tokens
 

@@ -3,6 +3,7 @@
 The comparisons in `bench/` load this file in their peers' environments, so it imports no rollpool.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -36,8 +37,9 @@ def memory_bytes(processes: Iterable[psutil.Process]) -> float:
 
 
 def _memory_of(process: psutil.Process) -> float:
-    with suppress(psutil.AccessDenied, AttributeError):
-        return process.memory_full_info().pss
+    if sys.platform == "linux":
+        with suppress(psutil.AccessDenied):
+            return process.memory_full_info().pss
     return process.memory_info().rss
 
 
