@@ -12,12 +12,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
-from rollpool.report.estimates import student_t
 
 import rollpool as rp
 from drive_rollpool import Questions
 from launch import parser_with_shared_flags, positive
 from rollpool.bench.model import simulated_model
+from rollpool.report.estimates import student_t
 from workloads import ANSWER, QUESTION
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "browser"))
