@@ -11,6 +11,7 @@ import sys
 import msgspec
 
 from rollpool_worker.node.folder import make_private_folder
+from rollpool_worker.node.programs import PYTHON
 from rollpool_worker.node.settings import NodeSettings
 
 _STOP_S = 40.0
@@ -26,9 +27,10 @@ class Embedded:
         # A new interpreter, so that the owner's script is never imported again. Its own session,
         # so that Ctrl-C reaches the owner alone, and it can clean up after any end of the owner.
         self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollpool.client.keeper", *arguments],
+            [*PYTHON, "rollpool.client.keeper", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
+            stderr=None if sys.__stderr__ else subprocess.DEVNULL,  # Or a socket takes its number.
             bufsize=0,
             pass_fds=passed,
             start_new_session=True,

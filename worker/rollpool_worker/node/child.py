@@ -1,6 +1,5 @@
 """What a fresh fork of the template does to become a worker."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ import uvloop
 from rollpool_worker import board as boards
 from rollpool_worker.board import Board
 from rollpool_worker.node import reaping
+from rollpool_worker.node.programs import exit_now
 from rollpool_worker.node.settings import LEAVE_SIGNALS, WorkerSpec
 from rollpool_worker.worker import Worker
 
@@ -21,7 +21,7 @@ from rollpool_worker.worker import Worker
 def be_worker(spec: WorkerSpec) -> NoReturn:
     async def serve(board: Board) -> NoReturn:
         # From inside the loop: closing it would wait for whatever user code is still running.
-        _exit(await Worker(spec, board).run())
+        exit_now(await Worker(spec, board).run())
 
     try:
         os.setsid()
@@ -34,7 +34,7 @@ def be_worker(spec: WorkerSpec) -> NoReturn:
         uvloop.run(serve(board))
     except BaseException:
         traceback.print_exc()
-    _exit(1)
+    exit_now(1)
 
 
 def _show_gil_is_free(board: Board) -> None:
@@ -75,10 +75,3 @@ def _keep_signals_from_forks() -> None:
 
     worker = os.getpid()
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
-
-
-def _exit(status: int) -> NoReturn:
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)

@@ -4,28 +4,38 @@ import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
+from rollpool_worker.node import programs
 from rollpool_worker.node.settings import Exited, Forked, WorkerSpec
 
 _decode = msgspec.json.Decoder(Forked | Exited).decode
 
 
 class Forker:
-    def __init__(self, folder: str, on_news: Callable[[Forked | Exited | None], None]) -> None:
-        """`on_news` is given None when the template has died."""
+    def __init__(self, folder: str, fork: bool = False, withheld: Sequence[int] = ()) -> None:
+        """`fork` and `withheld` are as in `programs.start`."""
         self._control, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "rollpool_worker.node.template", folder],
+            self.process = programs.start(
+                ["rollpool_worker.node.template", folder],
                 stdin=theirs.fileno(),
-                stdout=sys.stderr,  # Standard output is for results, not for what tools print.
-                start_new_session=True,
+                # Standard output is for results, not for what tools print.
+                stdout=2 if sys.__stderr__ else subprocess.DEVNULL,
+                withheld=[self.fileno(), *withheld],
+                new_session=True,
+                fork=fork,
             )
-        self._on_news = on_news
         self._pending = b""
+
+    def fileno(self) -> int:
+        return self._control.fileno()
+
+    def listen(self, on_news: Callable[[Forked | Exited | None], None]) -> None:
+        """`on_news` is given None when the template has died."""
+        self._on_news = on_news
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._control, self._read)
 

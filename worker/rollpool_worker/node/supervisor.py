@@ -49,6 +49,7 @@ class Supervisor:
         settings: NodeSettings,
         own_children: Callable[[], Container[int]] = tuple,
         key: Key | None = None,
+        forker: Forker | None = None,
     ) -> None:
         """`folder` is private to the node and goes with it. `own_children` are the caller's."""
         self._id, self._broker, self._folder = new_peer_id(), broker, folder
@@ -58,7 +59,8 @@ class Supervisor:
         self._traits = Traits(labels, settings.traits.resources)
         self._loop = asyncio.get_running_loop()
         reaping.adopt_orphans()
-        self._forker = Forker(folder, self._on_news)
+        self._forker = forker or Forker(folder)
+        self._forker.listen(self._on_news)
         self._workers: dict[str, Watch] = {}
         usable = resources.memory_limit() * _MEMORY_SHARE / HARD_MEMORY_MULTIPLE
         share = max(usable / settings.workers.max, min(usable / 2, _ROOM_FOR_IMPORTS))
@@ -221,7 +223,8 @@ class Supervisor:
             if status != -signal.SIGKILL:
                 self._count_failed_start()
             if not self.stopping:
-                self._forker = Forker(self._folder, self._on_news)
+                self._forker = Forker(self._folder)
+                self._forker.listen(self._on_news)
         self._adjust()
 
     def _bury(self, id: str, status: int) -> None:
