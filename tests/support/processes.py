@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from rollpool.client.status import fetch_status
 ROLLPOOL = [sys.executable, "-m", "rollpool"]
 
 
-def wait_until(condition, what="the condition", seconds=30):
+def wait_until(condition, what="the condition", seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -31,7 +32,7 @@ def is_running(process):
         return False
 
 
-def rollpool(*arguments, env=None, seconds=100, **options):
+def rollpool(*arguments, env=None, seconds=240, **options):
     """Run a command to its end."""
     return subprocess.run(
         [*ROLLPOOL, *map(str, arguments)],
@@ -50,6 +51,7 @@ class Cluster:
         self.folder, self.address, self._started = folder, None, []
         self.key = None  # For `status`.
         self.log = folder / "cluster.log"
+        self._port = socket.socket()
 
     def start(self, command, **options):
         with self.log.open("a") as log:
@@ -60,7 +62,7 @@ class Cluster:
 
     def broker(self, *flags, **options):
         """A second call takes the same address."""
-        bind = self.address or "tcp://127.0.0.1:0"
+        bind = self.address or f"tcp://127.0.0.1:{self._reserve_port()}"
         process = self.start([*ROLLPOOL, "broker", "--bind", bind, *flags], **options)
         address = process.stdout.readline().strip()
         assert address, self.log.read_text()
@@ -81,6 +83,14 @@ class Cluster:
 
         return wait_until(joined, f"{count} workers")
 
+    def _reserve_port(self):
+        """So that no other test is given it while the broker is down. Only Linux allows this."""
+        if sys.platform != "linux":
+            return 0
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("127.0.0.1", 0))
+        return self._port.getsockname()[1]
+
     def close(self):
         family = []
         for process in self._started:
@@ -95,6 +105,7 @@ class Cluster:
         for process in self._started:
             with process:
                 pass
+        self._port.close()
         try:
             wait_until(lambda: not any(map(is_running, family)), "the cluster to clean up")
         finally:

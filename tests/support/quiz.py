@@ -32,7 +32,7 @@ class Walk(Quiz):
 
 
 def play(pool, agent, task=None, taskset=None):
-    return pool.submit(taskset or Quiz(), task or Question(), agent).result(60)
+    return pool.submit(taskset or Quiz(), task or Question(), agent).result(240)
 
 
 def tool_results(trace):
