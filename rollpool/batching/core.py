@@ -18,6 +18,7 @@ from rollpool_protocol.text import shorten
 
 # Groups lost in a row before giving up, if that is more than ten batches, or for faults one.
 _MOST_DROPPED, _MOST_FAILED = 200, 8
+_OUTRUN_WARNING = 3  # Updates that dropped groups, with no batch between them.
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +59,7 @@ class BatchCore:
         self._serial = 0
         self._tally = Tally()
         self._streak = Counter[Reason]()  # Groups dropped since the last usable one.
-        self._failed_in_a_row = 0
+        self._failed_in_a_row = self._outrun = 0
         self._last_fault = ""
         self._warned: set[tuple[int, Reason]] = set()
         self._ever_usable = self._given_up = self._told_of_labels = False
@@ -80,8 +81,15 @@ class BatchCore:
         self._held, self._weights_unknown = held, not known
         # Going back discards weights, and so does taking back an update that failed.
         now = self._schedule.version
-        for group in self._schedule.move_to(version, version < now or (mended and version == now)):
+        stale = self._schedule.move_to(version, version < now or (mended and version == now))
+        for group in stale:
             self._drop(group, "stale", again=True)
+        self._outrun += bool(stale)
+        if stale and self._outrun == _OUTRUN_WARNING:
+            self._host.warn(
+                f"{_OUTRUN_WARNING} updates in a row have made groups stale, with no batch between "
+                "them. Update once for each batch, or raise max_staleness."
+            )
         self._admit()
 
     def on_trace(self, group: Group, trace: Trace) -> None:
@@ -159,7 +167,7 @@ class BatchCore:
             "carried/groups": len(schedule.groups),
             "carried/finished": sum(standing.finished for standing in schedule.groups.values()),
         }
-        self._tally = Tally()
+        self._tally, self._outrun = Tally(), 0
         self._admit()
         return Batch([group.traces for group in groups], advantages, schedule.version, stats)
 

@@ -110,6 +110,16 @@ def test_a_trainer_that_counts_in_tens_wastes_groups_only_once():
     assert sum(batch.stats["dropped/groups"] > 0 for batch in batches) == 1
 
 
+def test_a_trainer_whose_updates_outrun_its_groups_is_told_once():
+    rig = Rig(settings(max_staleness=0))
+    for _ in range(5):
+        assert not rig.core.is_ready()
+        rig.train(0)
+
+    [warning] = rig.warnings
+    assert "raise max_staleness" in warning
+
+
 def test_going_back_to_older_weights_discards_all_that_is_under_way():
     rig = Rig(settings(max_staleness=3), version=5)
     rig.next()
