@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-import zmq
-from zmq.utils import z85
 
 from rollpool_protocol import log
 from rollpool_protocol.errors import UsageError
@@ -47,6 +45,9 @@ class Key(_Versioned, frozen=True, omit_defaults=True):
 
 
 def public_half(secret: bytes) -> bytes:
+    import zmq  # Slow to load, and most programs use no key.
+    from zmq.utils import z85
+
     return z85.decode(zmq.curve_public(z85.encode(secret)))
 
 

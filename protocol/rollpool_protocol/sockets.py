@@ -173,7 +173,9 @@ class DialSocket(_Socket):
         self._greeted_at, self._hung_up = 0.0, False
         socket = self._socket
         socket.routing_id, socket.ipv6 = self._routing_id, "[" in target
-        socket.reconnect_ivl, socket.reconnect_ivl_max = 10, 250
+        # An embedded pool's peers dial before its broker listens, and a local try costs little.
+        socket.reconnect_ivl = 10
+        socket.reconnect_ivl_max = 20 if target.startswith("ipc://") else 250
         socket.connect_timeout = _CONNECT_MS
         if self._key is not None:
             curve.secure_dialer(socket, self._key)
