@@ -1,7 +1,6 @@
 """Where the HTTP server listens, and who may read it."""
 
 import hmac
-import ipaddress
 import os
 import re
 import socket
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from rollpool_protocol.address import is_loopback
 from rollpool_protocol.errors import UsageError
 
 TOKEN_VARIABLE = "ROLLPOOL_HTTP_TOKEN"
@@ -40,11 +40,8 @@ def read_token() -> str | None:
     return token or None
 
 
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
+def is_on_loopback(listener: socket.socket) -> bool:
+    return is_loopback(listener.getsockname()[0])
 
 
 def guard(token: str | None, on_loopback: bool, is_open: Callable[[str], bool]) -> Middleware:

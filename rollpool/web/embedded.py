@@ -22,7 +22,7 @@ from rollpool_protocol.errors import UsageError
 def take_port(address: object) -> tuple[socket.socket, str]:
     """The listening socket, and its URL."""
     token, listener = access.read_token(), access.listen(str(address))
-    if token is None and not access.is_loopback(listener.getsockname()[0]):
+    if token is None and not access.is_on_loopback(listener):
         listener.close()
         raise UsageError(
             f"{address} can be reached from other machines, and the page shows every conversation. "

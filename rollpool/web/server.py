@@ -28,7 +28,7 @@ class WebServer:
         """Takes the port at once, so that a bad address fails before anything else has begun."""
         self._token, self._patience_s = access.read_token(), patience_s
         self._listener = access.listen(address) if isinstance(address, str) else address
-        self._on_loopback = access.is_loopback(self._listener.getsockname()[0])
+        self._on_loopback = access.is_on_loopback(self._listener)
         self.url = url_of(self._listener)
         self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._thread: threading.Thread | None = None
