@@ -7,6 +7,7 @@ from rollpool_worker.board import LOOP, Marker
 
 _SAMPLES = 6
 _SPINNING_CPU_S = 0.02
+_MOST_PER_LOOK_S = 0.5  # A look that comes late says little of the time before it.
 _NOBODY = 0
 
 
@@ -39,6 +40,7 @@ class Stall:
         else:
             stallers, certain = markers, False
         owners = {marker.owner for marker in stallers} or {_NOBODY}
-        self._held_ms.update(dict.fromkeys(owners, round((now - self._seen_at) * 1000)))
+        passed_s = min(now - self._seen_at, _MOST_PER_LOOK_S)
+        self._held_ms.update(dict.fromkeys(owners, round(passed_s * 1000)))
         self._seen_at = now
         return Finding(stallers, certain, max(self._held_ms[owner] for owner in owners) / 1000)
