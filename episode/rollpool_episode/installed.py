@@ -52,7 +52,7 @@ def _describe(top: str, modules: frozenset[str], is_own: bool) -> list[Package]:
     if (root := _root(top)) is None:
         return []
     name = top if _version_at_start(top) else _owner(top, root)
-    editable = sources.is_editable(root)
+    editable = sources.is_editable(top, root)
     if name is None and not editable:
         return []
     files = _closure(top, root, modules) if editable or is_own else {}

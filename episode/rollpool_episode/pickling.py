@@ -5,9 +5,9 @@ import io
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -98,24 +98,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         space = function.__globals__
         self._bindings.cells += function.__closure__ or ()
         imported, for_worker = "", function.__name__ != "load"
-        for step in _steps(function.__code__):
-            if step.opname == "LOAD_GLOBAL" and step.argval in space:
-                self._bindings.names[id(space), step.argval] = space
-            elif step.opname == "IMPORT_NAME":
-                self._note_module(imported := step.argval, for_worker)
-            elif step.opname == "IMPORT_FROM":
-                self._note_module(f"{imported}.{step.argval}", for_worker)
+        for operation, name in _references(function.__code__):
+            if operation == "LOAD_GLOBAL" and name in space:
+                self._bindings.names[id(space), name] = space
+            elif operation == "IMPORT_NAME":
+                self._note_module(imported := name, for_worker)
+            elif operation == "IMPORT_FROM":
+                self._note_module(f"{imported}.{name}", for_worker)
 
 
 def _by_value(cls: type) -> bool:
     return cls.__module__ in ("__main__", "__mp_main__") or "<locals>" in cls.__qualname__
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+@lru_cache(maxsize=1024)
+def _references(code: CodeType) -> list[tuple[str, str]]:
+    """Its instructions that take a name. Finding them is slower than pickling the code."""
+    found = [(s.opname, s.argval) for s in dis.get_instructions(code) if s.opcode in dis.hasname]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _steps(constant)
+            found += _references(constant)
+    return found
 
 
 def _drop_caches(members: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import linecache
+import os
+import re
 import site
 import sys
 import sysconfig
@@ -16,6 +18,8 @@ from types import ModuleType
 
 import msgspec
 
+_SITES = ("site-packages", "dist-packages")
+_TOP_NAME = re.compile(r"^(\w+)(?:/|\.py,)", re.MULTILINE)  # In an installer's list of files.
 _CLIENT_GUARDS = ("__name__ == '__main__'", "TYPE_CHECKING")
 _CLIENT_FUNCTIONS = ("load", "main")
 
@@ -40,21 +44,50 @@ def _installed_roots() -> frozenset[Path]:
     return frozenset(path.resolve() for path in (*sites, *editable, stdlib, stdlib / "lib-dynload"))
 
 
-def is_editable(root: Path) -> bool:
-    """Whether the modules in a folder can change with no new version."""
-    return root.name not in ("site-packages", "dist-packages")
+def is_editable(top: str, root: Path) -> bool:
+    """Whether a top-level module in this folder can change with no new version."""
+    return root.name not in _SITES and not _is_recorded(top, root)
+
+
+def _is_recorded(top: str, root: Path) -> bool:
+    """Whether an installer put it there, as `pip install --target` does."""
+    try:
+        return top in _recorded(root, root.stat().st_mtime_ns)
+    except OSError:
+        return False
+
+
+@lru_cache(maxsize=64)
+def _recorded(root: Path, _changed_at: int) -> frozenset[str]:
+    return frozenset(
+        name
+        for listing in root.glob("*.dist-info/RECORD")
+        for name in _TOP_NAME.findall(listing.read_text(errors="replace"))
+    )
+
+
+@lru_cache(maxsize=1024)
+def _root_of(file: str, depth: int) -> Path | None:
+    """The folder from which a file is imported. `submit` asks again every second."""
+    parents = Path(file).parents
+    return parents[depth].resolve() if depth < len(parents) else None
 
 
 def local_roots() -> list[str]:
     """The folders on `sys.path` that no installer put there."""
-    folders = (Path(entry).resolve() for entry in sys.path)
+    folders = (Path(entry).resolve() for entry in sys.path if _leads_to_folder(entry))
     return [
         str(folder)
         for folder in dict.fromkeys(folders)
-        if folder not in _installed_roots()
-        and folder.name not in ("site-packages", "dist-packages")
-        and folder.is_dir()
+        if folder not in _installed_roots() and folder.name not in _SITES
     ]
+
+
+def _leads_to_folder(entry: str) -> bool:
+    try:
+        return os.path.isdir(os.path.abspath(entry))
+    except FileNotFoundError:  # It is relative, and the working folder has been removed.
+        return False
 
 
 def collect(names: Iterable[str], roots: Sequence[str]) -> dict[str, Source]:
@@ -92,16 +125,21 @@ def _read(name: str, roots: Sequence[str]) -> Source | None:
             return None
     is_package = spec.submodule_search_locations is not None
     folder = next(iter(spec.submodule_search_locations or ()), "")
-    path = Path(spec.origin or Path(folder, "__init__.py")).absolute()
-    if path.suffix != ".py" or not (spec.origin or folder):
+    file = spec.origin or (folder and os.path.join(folder, "__init__.py"))
+    if not file.endswith(".py"):
         return None
+    if not os.path.isabs(file):
+        file = os.path.join(os.getcwd(), file)
     depth = name.count(".") + is_package
-    if depth >= len(path.parents):
+    if (root := _root_of(file, depth)) is None:
         return None
-    on_path = str(path.parents[depth].resolve()) in roots
+    if str(root) in roots:
+        if _is_recorded(top, root):
+            return None
     # A lone file that was loaded by its path is local, wherever it lies.
-    if not on_path and (depth or importlib.machinery.PathFinder.find_spec(name)):
+    elif depth or importlib.machinery.PathFinder.find_spec(name):
         return None
+    path = Path(file)
     text = importlib.util.decode_source(path.read_bytes()) if path.is_file() else ""
     return Source(str(path), text, is_package)
 

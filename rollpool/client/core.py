@@ -1,6 +1,5 @@
 """A client's side of the protocol: what it has submitted, and not yet moved past. No I/O."""
 
-import contextlib
 import enum
 from collections import deque
 from collections.abc import Callable
@@ -284,9 +283,12 @@ class ClientCore:
 
 def _read_outcome(trace: wire.WireTrace) -> Outcome:
     """The broker does not open logs, so a faulty worker's would otherwise end this client."""
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError, IndexError):
-        if isinstance(last := decode_chunk(trace.log[-1])[-1], Outcome):
-            return last
+    try:
+        last = decode_chunk(trace.log[-1])[-1]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, IndexError):
+        last = None
+    if isinstance(last, Outcome):
+        return last
     failure = Failure("crash", "its worker sent a log that cannot be read")
     outcome = Outcome("error", "error", failure)
     trace.log = [encode_chunk([outcome])]

@@ -78,7 +78,7 @@ def python(far, model, tmp_path):
     def python(program, how="script", own_pool=False, first="", **files):
         for name, text in files.items():
             path = tmp_path / f"{name.replace('__', '/')}.py"
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(dedent(text))
         program = first + OPENING + program
         (tmp_path / "main.py").write_text(program)
@@ -155,6 +155,7 @@ def test_a_taskset_from_a_functions_locals(pool, model):
 
 def test_sibling_modules_reach_a_worker_that_cannot_see_them(python, tmp_path):
     program = """
+sys.path.append(os.path.abspath("lib"))
 import near
 class Sum(rp.Task):
     @rp.reward
@@ -166,11 +167,12 @@ class Sum(rp.Task):
 import shutil
 class Remover:  # Unpickled first, it takes the files away before the worker imports any.
     def __reduce__(self):
-        return shutil.rmtree, (os.path.dirname(near.__file__),)
+        return shutil.rmtree, (os.path.dirname(near.__file__), True)  # A job may load twice.
 class Sums(rp.Taskset):
     remover: object
 trace = pool.submit(Sums(remover=Remover()), Sum(prompt="x"), agent).result(60)
 print(trace.reward or trace.error)
+pool.close()
 """
     files = {
         "near": "def value():\n    from kit.deep import VALUE\n    return VALUE",
@@ -179,8 +181,13 @@ print(trace.reward or trace.error)
         "kit__base": "VALUE = 1",
         "kit__late": "VALUE = 300",
     }
-    assert python(program, **files) == ["321.0"]
-    assert not tmp_path.exists()
+    assert python(program, **{f"lib__{name}": text for name, text in files.items()}) == ["321.0"]
+    assert not (tmp_path / "lib").exists()
+
+
+def test_a_client_whose_working_folder_is_gone_still_submits(python):
+    leave = "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')\n"
+    assert python(WHOLE + leave + PLAY, "-c") == ["[1.0]"]
 
 
 GRADED = """

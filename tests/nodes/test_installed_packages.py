@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rollpool as rp
-from rollpool_episode import installed, sources
+from rollpool_episode import installed, shipping, sources
 from support.quiz import Question, Quiz, play
 
 
@@ -54,6 +54,25 @@ def test_a_node_with_another_version_says_so_and_plays_once_it_is_mended(cluster
         assert not model.requests
         install(theirs, "rp_grading", "rp_grader", "1.0+cpu")
         assert play(pool, model.agent(), Graded(), Quiz()).rewards["grade"] == 1
+
+
+def test_a_library_installed_on_the_path_travels_by_name(site, pool, model, monkeypatch):
+    install(target := site.parent / "target", "rp_vendored", "rp_library", "1.0", "SCORE = 0.5")
+    (target / "rp_beside.py").write_text("from rp_library import SCORE")
+    monkeypatch.syspath_prepend(target)
+
+    class Graded(Question):
+        @rp.reward
+        def grade(self, trace):
+            import rp_beside
+
+            return rp_beside.SCORE
+
+    parcel = shipping.pack(Quiz(), Graded, model.agent())
+    assert "rp_beside" in parcel.modules
+    assert "rp_library" not in parcel.modules
+    assert installed.Package("rp_vendored", "rp_library", "1.0") in parcel.packages
+    assert play(pool, model.agent(), Graded(), Quiz()).rewards["grade"] == 0.5
 
 
 def test_a_missing_package_is_named_unless_only_the_client_imports_it(site, monkeypatch):
