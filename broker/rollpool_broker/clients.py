@@ -3,7 +3,6 @@
 import math
 
 from rollpool_broker import policies
-from rollpool_broker.effects import Refuse
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Rollout, Run, Stage
 from rollpool_protocol import wire
@@ -25,7 +24,7 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.ClientHello) -> None:
         if ledger.clients.get(run.client) is run:
             del ledger.clients[run.client]
             ledger.absent.pop(run.client, None)
-            ledger.effects.append(Refuse(run.client, taken_over))
+            ledger.effects.refusals.append((run.client, taken_over))
         policies.on_client_gone(ledger, run)
     run.client, run.attached = peer, True
     ledger.clients[peer] = run
@@ -46,11 +45,9 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.ClientHello) -> None:
 
 def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
     match message:
-        case wire.WireTask():
-            _submit(ledger, run, message)
         case wire.Release():
             for id in message.ids:
-                if rollout := run.rollouts.get(id):
+                if (rollout := run.rollouts.get(id)) is not None:
                     ledger.release(rollout)
         case wire.Cancel():
             rollout = run.rollouts.get(message.id)
@@ -69,7 +66,7 @@ def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
                 run.bookmarks.pop(message.key, None)
             else:
                 run.bookmarks[message.key] = message.value
-            ledger.save_run(run)
+            ledger.save_bookmark(run, message.key)
         case wire.Policy():
             policies.on_policy(ledger, run, message)
         case wire.Goodbye():
@@ -122,19 +119,22 @@ def _open_job(ledger: Ledger, run: Run, spec: wire.WireJob) -> None:
         ledger.fail_job(job, job.complaint)
 
 
-def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
+def on_task(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
     job = run.jobs.get(task.job)
     if job is None or not job.open:
         raise ProtocolError(f"task {task.id!r} names a job that is not open")
-    rollout = run.rollouts.get(task.id)
-    is_new = rollout is None
-    if rollout is None:
-        rollout = run.rollouts[task.id] = Rollout(ledger.new_serial(), task, job, run.client)
-        job.users += 1
-    elif rollout.task.row != task.row or _was_played_otherwise(rollout, job):
+    if task.id in run.rollouts:
+        _resubmit(ledger, run.rollouts[task.id], task, job)
+    else:
+        ledger.admit(task, job)
+
+
+def _resubmit(ledger: Ledger, rollout: Rollout, task: wire.WireTask, job: Job) -> None:
+    run = job.run
+    if rollout.task.row != task.row or _was_played_otherwise(rollout, job):
         ledger.send(run.client, wire.Rejected(task.ticket, wire.id_in_use(task.id)))
         return
-    elif rollout.job is not job:
+    if rollout.job is not job:
         # A new client's job stands for its code as it is now.
         if rollout.stage is Stage.QUEUED:
             ledger.unqueue(rollout)
@@ -144,7 +144,7 @@ def _submit(ledger: Ledger, run: Run, task: wire.WireTask) -> None:
     task.history_lost |= rollout.task.history_lost  # A later client cannot know.
     rollout.wanted = True
     # Every reconnection sends every task again, which is no reason to write them all again.
-    if is_new or rollout.parked or rollout.owner != run.client or rollout.task != task:
+    if rollout.parked or rollout.owner != run.client or rollout.task != task:
         rollout.task, rollout.owner, rollout.parked = task, run.client, False
         ledger.save_task(rollout)
     if rollout.stage is Stage.PARKED:

@@ -1,10 +1,10 @@
 """The broker's decisions: `handle(stimulus, now) -> effects`, with no I/O, clock or randomness."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from rollpool_broker import clients, nodes, policies, workers
 from rollpool_broker.dispatch import dispatch
-from rollpool_broker.effects import Disconnected, Effect, Received, Refuse, Stimulus
+from rollpool_broker.effects import Disconnected, Effects, Received, Stimulus, Tick, no_effects
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.records import Record
 from rollpool_broker.report import pool_status, take_sample
@@ -18,6 +18,7 @@ from rollpool_protocol.errors import ProtocolError
 # notice that it is gone, take most of the rest.
 _RECONNECT_SHARE = 0.3
 _UNATTENDED_REPORT_S = 1.0
+_HELLOS = frozenset((wire.ClientHello, wire.WorkerHello, wire.NodeHello))
 
 
 class BrokerCore:
@@ -27,18 +28,18 @@ class BrokerCore:
         self._pid = pid
         self._next_report = 0.0
 
-    def restore(self, rows: Iterable[tuple[int, Record]], now: float) -> None:
+    def restore(self, read: Callable[[], Iterable[Record]], now: float) -> None:
         self.ledger.now, self.ledger.history.now = now, now + self.ledger.history.epoch
-        restore(self.ledger, rows)
+        restore(self.ledger, read)
 
-    def handle(self, stimulus: Stimulus, now: float) -> list[Effect]:
+    def handle(self, stimulus: Stimulus, now: float) -> Effects:
         ledger = self.ledger
         ledger.now, ledger.history.now = now, now + ledger.history.epoch
         if isinstance(stimulus, Received):
             try:
                 self._receive(stimulus.peer, stimulus.messages)
             except ProtocolError as error:
-                ledger.effects.append(Refuse(stimulus.peer, str(error)))
+                ledger.effects.refusals.append((stimulus.peer, str(error)))
                 self._disconnect(stimulus.peer)
         elif isinstance(stimulus, Disconnected):
             self._disconnect(stimulus.peer)
@@ -48,20 +49,26 @@ class BrokerCore:
         # Between ticks, only work that has no worker at all is worth a message.
         if not isinstance(stimulus, Received) or ledger.cohorts or not ledger.workers:
             nodes.publish_demand(ledger)
-        effects, ledger.effects = ledger.effects, []
+        if ledger.settled:
+            workers.tell_settled(ledger, everyone=isinstance(stimulus, Tick))
+        effects, ledger.effects = ledger.effects, no_effects()
         return effects
 
     def _receive(self, peer: str, messages: list[wire.Message]) -> None:
         ledger = self.ledger
-        if messages and self._greet(peer, messages[0]):
+        if messages and type(messages[0]) in _HELLOS:
+            self._greet(peer, messages[0])
             messages = messages[1:]
         if worker := ledger.workers.get(peer):
             workers.on_messages(ledger, worker, messages)
             return
         for message in messages:
-            if isinstance(message, wire.StatusRequest):
+            run = ledger.clients.get(peer)
+            if run is not None and type(message) is wire.WireTask:
+                clients.on_task(ledger, run, message)
+            elif isinstance(message, wire.StatusRequest):
                 ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid, message)))
-            elif run := ledger.clients.get(peer):
+            elif run is not None:
                 clients.on_message(ledger, run, message)
             elif peer in ledger.nodes:
                 nodes.on_message(ledger, message, peer)
@@ -70,10 +77,8 @@ class BrokerCore:
                 ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid)))
             # Anything else trails a goodbye.
 
-    def _greet(self, peer: str, message: wire.Message) -> bool:
+    def _greet(self, peer: str, message: wire.Message) -> None:
         ledger = self.ledger
-        if not isinstance(message, wire.ClientHello | wire.WorkerHello | wire.NodeHello):
-            return False
         roles: dict[type, Container[str]] = {
             wire.ClientHello: ledger.clients,
             wire.WorkerHello: ledger.workers,
@@ -85,10 +90,9 @@ class BrokerCore:
             clients.on_hello(ledger, peer, message)
         elif isinstance(message, wire.WorkerHello):
             workers.on_hello(ledger, peer, message)
-        else:
+        elif isinstance(message, wire.NodeHello):
             ledger.nodes[peer] = Node(peer, hello=message)
             nodes.publish_demand(ledger)
-        return True
 
     def _disconnect(self, peer: str) -> None:
         ledger = self.ledger

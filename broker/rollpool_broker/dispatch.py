@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import partial
+from itertools import islice
 
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Job, Readiness, Worker
@@ -40,24 +41,25 @@ def _fill_workers(ledger: Ledger) -> None:
     while jobs:
         job = jobs[0] if len(jobs) == 1 else min(jobs, key=_share)
         if job.spec.requires is None or not job.spec.requires.resources:
-            worker = ledger.roster.lightest(job.spec.id)
+            workers = ledger.roster.take(job.spec.id, len(job.queue) if len(jobs) == 1 else 1)
         else:
             if job is not last or free is None:
                 last, free = job, places(ledger, job) or {}
-            worker = _take_place(ledger, job, free)
-        if worker is not None:
-            ledger.assign(next(iter(job.queue.values())), worker)
-        if worker is None or not job.queue:
+            workers = _take_place(ledger, job, free)
+        first = list(islice(job.queue.values(), len(workers)))
+        for rollout, worker in zip(first, workers, strict=True):
+            ledger.assign(rollout, worker)
+        if not (workers and job.queue):
             jobs.remove(job)
 
 
-def _take_place(ledger: Ledger, job: Job, free: dict[str, float]) -> Worker | None:
+def _take_place(ledger: Ledger, job: Job, free: dict[str, float]) -> list[Worker]:
     if max(free.values(), default=0) < 1:
-        return None
-    worker = ledger.roster.lightest(job.spec.id, partial(places_on, free=free))
-    if worker is not None and worker.hello is not None:
-        free[worker.hello.node] -= 1
-    return worker
+        return []
+    workers = ledger.roster.take(job.spec.id, 1, partial(places_on, free=free))
+    if workers and (hello := workers[0].hello) is not None:
+        free[hello.node] -= 1
+    return workers
 
 
 def _fill_quarantine(ledger: Ledger) -> None:

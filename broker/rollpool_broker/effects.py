@@ -1,7 +1,6 @@
-"""What goes into the core, and what it asks its shell to do.
+"""What goes into the core, and what it asks its shell to do."""
 
-The shell must commit every `Write` and `Erase` before it sends anything that follows them.
-"""
+from collections import defaultdict
 
 import msgspec
 
@@ -25,30 +24,15 @@ class Tick(msgspec.Struct, gc=False):
 Stimulus = Received | Disconnected | Tick
 
 
-class Send(msgspec.Struct, gc=False):
-    peer: str
-    message: Message
-    urgent: bool = False
+class Effects(msgspec.Struct, gc=False):
+    """The shell must commit the records before it sends anything. All else is by peer."""
+
+    messages: defaultdict[str, list[Message]]
+    urgent: list[tuple[str, Message]] = []  # Among `messages` too. These may overtake a backlog.
+    refusals: list[tuple[str, str]] = []
+    warnings: list[tuple[str, str]] = []  # By the worker's name.
+    records: list[Record] = []
 
 
-class Refuse(msgspec.Struct, gc=False):
-    peer: str
-    reason: str
-
-
-class Write(msgspec.Struct, gc=False):
-    owner: int  # The serial number of a run, job or rollout.
-    part: int
-    record: Record
-
-
-class Erase(msgspec.Struct, gc=False):
-    owner: int
-
-
-class Warn(msgspec.Struct, gc=False):
-    text: str
-    worker: str = ""
-
-
-Effect = Send | Refuse | Write | Erase | Warn
+def no_effects() -> Effects:
+    return Effects(defaultdict(list))

@@ -69,7 +69,6 @@ class History:
         self.now = 0.0  # Since 1970.
         self.epoch = 0.0  # What makes the core's time that.
         self.records: deque[Record] = deque(maxlen=_STORIES)  # In the order in which they ended.
-        self.ended = 0  # Records ever added, so that a reader can ask for the new ones.
         self.moments: deque[Moment] = deque(maxlen=_MOMENTS)
         self.marks: deque[Mark] = deque(maxlen=_MARKS)
         self.totals = Totals(dict.fromkeys(_STATUSES, 0))
@@ -139,7 +138,6 @@ class History:
             run.name, task.id, task.group_id, rollout.attempts, rollout.steps, digest, rollout.span
         )
         self.records.append(rollout.record)
-        self.ended += 1
         if task.rollout_index >= 0:
             self._count(digest)
             if self.watchers:
@@ -150,7 +148,6 @@ class History:
             story = story_so_far(rollout)
             record = Record(story.run, story.id, story.group_id, story.attempts, story.steps)
             self.records.append(record)
-            self.ended += 1
         record.released_at = self.now
 
     def mark(self, what: Any, subject: str, detail: str = "") -> None:

@@ -1,6 +1,6 @@
-"""The journal: the broker's records in SQLite, written in group commits.
+"""The journal: the broker's records in SQLite, a row for each group commit.
 
-It holds only what is live, since a rollout's rows go when its trace is released.
+Rows are numbered without gaps. They are added at one end and dropped at the other, never changed.
 """
 
 import os
@@ -8,37 +8,34 @@ import sqlite3
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from rollpool_broker.effects import Erase, Write
-from rollpool_broker.records import JobRecord, Record, RunRecord
+from rollpool_broker.records import Record
+from rollpool_broker.spool import Spilled
 from rollpool_broker.statefolder import MOUNTS, StateFolder
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
-_PART_BITS = 24
-_COMMITS = struct.Struct("<Q")
+_ROW_BYTES = 256 << 20  # SQLite takes up to 10 ** 9.
+_LAST_ROW = struct.Struct("<Q")
 _SCHEMA = f"""
     BEGIN;
-    CREATE TABLE records (key INTEGER PRIMARY KEY, rank INTEGER, checksum INTEGER, body BLOB);
-    CREATE TABLE commits (count INTEGER);
-    INSERT INTO commits VALUES (0);
+    CREATE TABLE commits (number INTEGER PRIMARY KEY, checksum INTEGER, records BLOB);
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-_RANKS: dict[type[Record], int] = {RunRecord: 0, JobRecord: 1}
-_ROLLOUT_RANK = 2
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Record).decode
+_APPEND = "INSERT INTO commits VALUES (?, ?, ?)"
+_encode = msgspec.msgpack.Encoder(enc_hook=Spilled.read).encode
+_decode = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 class Journal:
     def __init__(self, folder: Path, mounts: Path = MOUNTS) -> None:
         self.folder = folder
-        self._pending: list[Write | Erase] = []
+        self._sealed = 0  # The last row that is.
         self._state = StateFolder(folder, mounts)
         try:
             with self._reading():
@@ -65,54 +62,67 @@ class Journal:
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = OFF")  # Some builds would write every byte again.
         db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
         if version == 0:
             db.executescript(_SCHEMA)
         elif (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
-        # SQLite drops the tail of a damaged write-ahead log without a word. The count shows it.
-        self._commits: int = db.execute("SELECT count FROM commits").fetchone()[0]
-        (known,) = _COMMITS.unpack(os.pread(self._state.lock, _COMMITS.size, 0).ljust(8, b"\0"))
-        if self._commits < known:
-            raise sqlite3.DatabaseError(f"its last {known - self._commits} commits are missing")
+        query = "SELECT min(number), max(number), count(*), total(length(records)) FROM commits"
+        first, last, count, size = db.execute(query).fetchone()
+        self._last: int = last or 0
+        self.size = int(size)
+        # SQLite drops the tail of a damaged write-ahead log without a word. The number shows it.
+        (known,) = _LAST_ROW.unpack(os.pread(self._state.lock, _LAST_ROW.size, 0).ljust(8, b"\0"))
+        if missing := max(known, self._last) - (first or 1) + 1 - count:
+            raise sqlite3.DatabaseError(f"{missing} of its commits are missing")
         return db
 
-    def read(self) -> Iterator[tuple[int, Record]]:
-        query = "SELECT key, checksum, body FROM records WHERE rank = ? ORDER BY key"
+    def read(self) -> Iterator[Record]:
+        query = "SELECT number, checksum, records FROM commits ORDER BY number"
         with self._reading():
-            for rank in range(_ROLLOUT_RANK + 1):
-                for key, checksum, body in self._db.execute(query, (rank,)):
-                    if not isinstance(body, bytes) or _checksum(key, body) != checksum:
-                        raise sqlite3.DatabaseError(f"record {key} fails its checksum")
-                    yield key >> _PART_BITS, _decode(body)
+            for number, checksum, body in self._db.execute(query):
+                if not isinstance(body, bytes) or _checksum(number, body) != checksum:
+                    raise sqlite3.DatabaseError(f"commit {number} fails its checksum")
+                yield from _decode(body)
 
-    def add(self, change: Write | Erase) -> None:
-        self._pending.append(change)
-
-    def commit(self) -> None:
-        if not self._pending:
-            return
-        changes, self._pending = self._pending, []
-        # Serials are not reused, so nothing is written for an owner after it is erased.
-        erased = {change.owner for change in changes if isinstance(change, Erase)}
-        latest = {
-            change.owner << _PART_BITS | change.part: change.record
-            for change in changes
-            if isinstance(change, Write) and change.owner not in erased
-        }
-        spans = [(owner << _PART_BITS, (owner + 1) << _PART_BITS) for owner in erased]
-        db = self._db
+    def commit(self, records: list[Record]) -> None:
         try:
-            db.execute("BEGIN")
-            db.executemany("DELETE FROM records WHERE key >= ? AND key < ?", spans)
-            db.executemany("REPLACE INTO records VALUES (?, ?, ?, ?)", map(_row, latest.items()))
-            db.execute("UPDATE commits SET count = count + 1")
-            db.execute("COMMIT")
+            rows = [
+                (number, _checksum(number, body), body)
+                for number, body in enumerate(_bodies(records), self._last + 1)
+            ]
+            if len(rows) == 1:
+                self._db.execute(_APPEND, rows[0])
+            else:
+                self._db.execute("BEGIN")
+                self._db.executemany(_APPEND, rows)
+                self._db.execute("COMMIT")
             self._state.check_held()
-            self._commits += 1
-            os.pwrite(self._state.lock, _COMMITS.pack(self._commits), 0)
+            self._last += len(rows)
+            os.pwrite(self._state.lock, _LAST_ROW.pack(self._last), 0)
         except (sqlite3.Error, OSError) as error:
             raise self._unwritable(error) from None
+        for *_, body in rows:
+            self.size += len(body)
+
+    def seal(self) -> None:
+        """There must be a commit before what is sealed is dropped, to carry on the numbers."""
+        self._sealed, self.size = self._last, 0
+
+    def drop_sealed(self, most_bytes: int) -> bool:
+        query = "SELECT number, length(records) FROM commits WHERE number <= ? ORDER BY number"
+        last = self._sealed
+        try:
+            with closing(self._db.execute(query, (last,))) as rows:
+                for number, size in rows:
+                    if (most_bytes := most_bytes - size) <= 0:
+                        last = number
+                        break
+            self._db.execute("DELETE FROM commits WHERE number <= ?", (last,))
+        except sqlite3.Error as error:
+            raise self._unwritable(error) from None
+        return last == self._sealed
 
     def shrink(self) -> None:
         """Give some of the space left by a burst back to the file system."""
@@ -153,11 +163,14 @@ class Journal:
             ) from None
 
 
-def _checksum(key: int, body: bytes) -> int:
-    return zlib.crc32(body, key % 0xFFFFFFFB)
+def _checksum(number: int, body: bytes) -> int:
+    return zlib.crc32(body, number % 0xFFFFFFFB)
 
 
-def _row(item: tuple[int, Record]) -> tuple[int, int, int, bytes]:
-    key, record = item
-    body = _encode(record)
-    return key, _RANKS.get(type(record), _ROLLOUT_RANK), _checksum(key, body), body
+def _bodies(records: list[Record]) -> list[bytes]:
+    body = _encode(records)
+    if len(body) <= _ROW_BYTES or len(records) == 1:
+        return [body]
+    del body
+    half = len(records) // 2
+    return _bodies(records[:half]) + _bodies(records[half:])

@@ -2,24 +2,37 @@
 
 from collections import deque
 
-from msgspec.structs import replace
-
-from rollpool_broker import records
-from rollpool_broker.effects import Effect, Erase, Send, Write
+from rollpool_broker.effects import no_effects
 from rollpool_broker.history import History
 from rollpool_broker.meter import Meter
 from rollpool_broker.placement import Placement
+from rollpool_broker.records import BookmarkRecord, ChunkRecord, EndRecord
 from rollpool_broker.roster import Roster
-from rollpool_broker.state import Cohort, Job, Lease, Node, Queue, Rollout, Run, Stage, Worker
+from rollpool_broker.saving import job_record, run_record, standing_record, task_record
+from rollpool_broker.state import (
+    DONE,
+    GONE,
+    LEASED,
+    PARKED,
+    QUEUED,
+    Cohort,
+    Job,
+    Lease,
+    Node,
+    Rollout,
+    Run,
+    Stage,
+    Worker,
+)
 from rollpool_protocol import wire
 from rollpool_protocol.events import Event, Interrupted, Outcome, Overrun, encode_chunk
 from rollpool_protocol.history import Digest
 
 _MOVES = {
-    Stage.PARKED: (Stage.QUEUED, Stage.DONE, Stage.GONE),
-    Stage.QUEUED: (Stage.LEASED, Stage.PARKED, Stage.DONE, Stage.GONE),
-    Stage.LEASED: (Stage.PARKED, Stage.DONE, Stage.GONE),
-    Stage.DONE: (Stage.GONE,),
+    PARKED: (QUEUED, DONE, GONE),
+    QUEUED: (LEASED, PARKED, DONE, GONE),
+    LEASED: (PARKED, DONE, GONE),
+    DONE: (GONE,),
 }
 
 
@@ -28,7 +41,7 @@ class Ledger:
         self.liveness_s = liveness_s
         self.journaled = journaled
         self.now = 0.0
-        self.effects: list[Effect] = []
+        self.effects = no_effects()
 
         self.runs: dict[str, Run] = {}
         self.clients: dict[str, Run] = {}
@@ -43,6 +56,7 @@ class Ledger:
         self.cohorts: deque[Cohort] = deque()
         self.quarantined: dict[str, Worker] = {}
         self.absent: dict[str, float] = {}  # When each missing peer will be given up.
+        self.settled: dict[str, list[int]] = {}  # Ended leases, by the worker that is yet to hear.
 
         self.last_serial = 0
         self.bytes_logged = 0
@@ -59,51 +73,61 @@ class Ledger:
         self._last_id += 1
         return self._last_id
 
-    def send(self, peer: str, message: wire.Message, urgent: bool = False) -> None:
-        self.effects.append(Send(peer, message, urgent))
+    def send(self, peer: str, message: wire.Message) -> None:
+        self.effects.messages[peer].append(message)
 
     def tell_client(self, run: Run, message: wire.Message) -> None:
         if run.attached:
             self.send(run.client, message)
 
-    def tell_worker(self, worker: Worker, message: wire.Message, urgent: bool = False) -> None:
+    def tell_worker(self, worker: Worker, message: wire.Message) -> None:
         if worker.connected:
-            self.send(worker.id, message, urgent)
+            self.send(worker.id, message)
 
     # Rollouts.
 
+    def admit(self, task: wire.WireTask, job: Job) -> None:
+        run = job.run
+        rollout = run.rollouts[task.id] = Rollout(self.new_serial(), task, job, run.client, True)
+        job.users += 1
+        self.save_task(rollout)
+        self.enqueue(rollout)
+
     def enqueue(self, rollout: Rollout, cohort: Cohort | None = None) -> None:
-        self._move(rollout, Stage.QUEUED)
+        self._move(rollout, QUEUED)
         self.history.queued(rollout)
         job = rollout.job
-        queue: Queue = job.queue if cohort is None else cohort.queue
+        queue = rollout.queue = job.queue if cohort is None else cohort.queue
         queue[rollout.serial] = rollout
-        rollout.queue = queue
         if rollout.attempts:
             queue.move_to_end(rollout.serial, last=False)
         self.backlog[job.spec.id] = job
 
     def assign(self, rollout: Rollout, worker: Worker) -> None:
-        self._move(rollout, Stage.LEASED)
-        lease = self.new_id()
-        self.bind(rollout, lease, worker)
+        self._move(rollout, LEASED)
+        lease = self.bind(rollout, self.new_id(), worker)
         rollout.attempts += 1
         self.history.leased(rollout, worker.name)
         self.save_standing(rollout)
-        message = wire.Assign(lease, rollout.attempts, rollout.task, rollout.log[:], rollout.events)
-        message.server = self.placement.place(worker.leases[lease])
-        self.send(worker.id, message)
-
-    def bind(self, rollout: Rollout, lease: int, worker: Worker) -> None:
         job = rollout.job
-        worker.leases[lease] = rollout.lease = Lease(lease, rollout, job, worker)
+        if len(job.spec.servers) > 1 or job.run.policy is not None:
+            self.placement.place(lease)
+        history, events = rollout.log.copy(), rollout.events
+        self.effects.messages[worker.id].append(
+            wire.Assign(lease.id, rollout.attempts, rollout.task, history, events, lease.server)
+        )
+
+    def bind(self, rollout: Rollout, id: int, worker: Worker) -> Lease:
+        job = rollout.job
+        lease = worker.leases[id] = rollout.lease = Lease(id, rollout, job, worker)
         job.running += 1
         if job.spec.requires is not None:
             worker.use(job.spec.requires.resources, 1)
         job.users += 1
-        self.roster.touch(worker)
+        return lease
 
     def end_lease(self, lease: Lease) -> None:
+        """The caller tells the roster, once for all the leases that it ends."""
         job = lease.job
         del lease.worker.leases[lease.id]
         lease.rollout.lease = None
@@ -114,13 +138,12 @@ class Ledger:
             self.placement.lift(lease)
         if job.meter is not None:
             job.meter.forget(lease.id)
-        self.roster.touch(lease.worker)
         self.leave_job(job)
 
     def salvage(self, lease: Lease) -> bool:
         """Finish a rollout whose worker has gone, if only its teardown was left."""
         rollout = lease.rollout
-        if lease.outcome is None or rollout.stage is not Stage.LEASED:
+        if lease.outcome is None or rollout.stage is not LEASED:
             return False
         self.append(rollout, lease.outcome, rollout.events + 1)
         self.finish(rollout, lease.digest)
@@ -134,7 +157,7 @@ class Ledger:
         overrun: Overrun | None = None,
     ) -> None:
         """Decide what follows an attempt that ended without an outcome."""
-        if rollout.stage is Stage.GONE:
+        if rollout.stage is GONE:
             return
         if rollout.cancelled:
             self.conclude(rollout, Outcome("cancelled", "cancelled"))
@@ -142,24 +165,25 @@ class Ledger:
         if reason is not None:
             self.history.interrupted(rollout, "lost", reason)
             self.note(rollout, Interrupted(reason, overrun=overrun))
-        self._move(rollout, Stage.PARKED)
+        self._move(rollout, PARKED)
         if not rollout.parked:
             self.enqueue(rollout, cohort)
         self.save_standing(rollout)
 
     def unqueue(self, rollout: Rollout) -> None:
-        self._move(rollout, Stage.PARKED)
+        self._move(rollout, PARKED)
 
     def revoke(self, rollout: Rollout) -> None:
         """Tell its worker to stop, if there is any reason to."""
-        if (lease := rollout.lease) and (rollout.cancelled or rollout.parked):
+        lease = rollout.lease
+        if lease is not None and lease.worker.connected and (rollout.cancelled or rollout.parked):
             message = wire.Revoke(lease.id, hand_back=not rollout.cancelled)
-            self.tell_worker(lease.worker, message, urgent=True)
+            self.send(lease.worker.id, message)
+            self.effects.urgent.append((lease.worker.id, message))
 
     def append(self, rollout: Rollout, chunk: bytes, end: int) -> None:
         if self.journaled:
-            part = records.FIRST_CHUNK + len(rollout.log)
-            self.effects.append(Write(rollout.serial, part, records.ChunkRecord(end, chunk)))
+            self.effects.records.append(ChunkRecord(rollout.serial, len(rollout.log), end, chunk))
         rollout.log.append(chunk)
         rollout.events = end
         self.bytes_logged += len(chunk)
@@ -172,21 +196,22 @@ class Ledger:
         self.finish(rollout, Digest(outcome.status, outcome.error.kind if outcome.error else None))
 
     def finish(self, rollout: Rollout, digest: Digest | None) -> None:
-        self._move(rollout, Stage.DONE)
+        self._move(rollout, DONE)
         self.history.finished(rollout, digest)
         self.finished += 1
         self.save_standing(rollout)
         self.deliver(rollout)
 
     def deliver(self, rollout: Rollout) -> None:
-        if rollout.wanted:
-            trace = wire.WireTrace(rollout.task.ticket, rollout.attempts, rollout.log, rollout.span)
-            if rollout.steps and rollout.job.run.attached:
+        run = rollout.job.run
+        if rollout.wanted and run.attached:
+            if rollout.steps is not None:
                 self.history.note(rollout, "delivered")
-            self.tell_client(rollout.job.run, trace)
+            trace = wire.WireTrace(rollout.task.ticket, rollout.attempts, rollout.log, rollout.span)
+            self.effects.messages[run.client].append(trace)
 
     def release(self, rollout: Rollout) -> None:
-        self._move(rollout, Stage.GONE)
+        self._move(rollout, GONE)
         self.history.released(rollout)
         del rollout.job.run.rollouts[rollout.task.id]
         self.erase(rollout.serial)
@@ -240,44 +265,24 @@ class Ledger:
 
     def save_run(self, run: Run) -> None:
         if self.journaled:
-            departed = self.clients.get(run.client) is not run
-            record = records.RunRecord(
-                run.name,
-                run.named,
-                run.token,
-                run.client,
-                dict(run.bookmarks),
-                departed,
-                run.policy and run.policy.for_the_journal(),
-            )
-            self.effects.append(Write(run.serial, records.HEAD, record))
+            self.effects.records.append(run_record(run, self.clients))
+
+    def save_bookmark(self, run: Run, key: str) -> None:
+        if self.journaled:
+            self.effects.records.append(BookmarkRecord(run.serial, key, run.bookmarks.get(key)))
 
     def save_job(self, job: Job) -> None:
         if self.journaled:
-            spec = replace(job.spec, body=b"") if job.spec.confidential else job.spec
-            record = records.JobRecord(job.run.name, spec)
-            self.effects.append(Write(job.serial, records.HEAD, record))
+            self.effects.records.append(job_record(job))
 
     def save_task(self, rollout: Rollout) -> None:
         if self.journaled:
-            run = rollout.job.run
-            record = records.TaskRecord(run.name, rollout.owner, rollout.task, rollout.parked)
-            self.effects.append(Write(rollout.serial, records.HEAD, record))
+            self.effects.records.append(task_record(rollout))
 
     def save_standing(self, rollout: Rollout) -> None:
         if self.journaled:
-            lease = rollout.lease
-            record = records.StandingRecord(
-                rollout.attempts,
-                rollout.strikes,
-                rollout.losses,
-                rollout.cancelled,
-                rollout.stage is Stage.DONE,
-                lease.id if lease else None,
-                lease.worker.id if lease else None,
-            )
-            self.effects.append(Write(rollout.serial, records.STANDING, record))
+            self.effects.records.append(standing_record(rollout))
 
     def erase(self, serial: int) -> None:
         if self.journaled:
-            self.effects.append(Erase(serial))
+            self.effects.records.append(EndRecord(serial))

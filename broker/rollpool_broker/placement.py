@@ -16,14 +16,14 @@ class Placement:
         self._rollouts: Counter[str] = Counter()
         self._groups: OrderedDict[tuple[int, str, str], str] = OrderedDict()
 
-    def place(self, lease: Lease) -> str:
+    def place(self, lease: Lease) -> None:
         """With its group, or else on the server with the fewest rollouts."""
         spec, run = lease.job.spec, lease.job.run
         names = spec.servers
         if run.policy is not None and (urls := run.policy.routes.get(spec.route)):
             names = [server_name(url) for url in urls]
         if len(names) < 2:
-            return ""
+            return
         dead = {server.url for server in lease.worker.servers if not server.healthy}
         names = [name for name in names if name not in dead] or names
         group = run.serial, spec.route, lease.rollout.task.group_id
@@ -37,7 +37,6 @@ class Placement:
         if len(self._groups) > _GROUPS_REMEMBERED:
             self._groups.popitem(last=False)
             self._forget_idle(names)
-        return name
 
     def lift(self, lease: Lease) -> None:
         self._rollouts[lease.server] -= 1

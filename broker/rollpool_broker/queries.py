@@ -18,13 +18,6 @@ _MOST_NAMESAKES = 20
 _PACE_MOMENTS = 10
 
 
-def stories_since(ledger: Ledger, ended: int, most: int = 1000) -> list[Story]:
-    """The last `most` of those that have ended since `history.ended` had this value."""
-    count = max(0, min(most, ledger.history.ended - ended))
-    newest = itertools.islice(reversed(ledger.history.records), count)
-    return [record.story() for record in newest][::-1]
-
-
 def stories_of(ledger: Ledger, id: str) -> list[Story]:
     """Oldest first. Runs may share an id, and one run may use it again."""
     ended = [record for record in ledger.history.records if record.id == id]

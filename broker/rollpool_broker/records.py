@@ -1,15 +1,16 @@
-"""What a journal holds. Fields are positional: only ever append one, with a default."""
+"""What a journal holds. Fields are positional: only ever append one, with a default.
+
+Each record is about the run, job or rollout with its serial number. A later record replaces an
+earlier one of the same kind, key or index, so saying a thing again is harmless.
+"""
 
 import msgspec
 
 from rollpool_protocol.wire import Policy, WireJob, WireTask
 
-# The parts of one owner, in the order they are read back.
-HEAD, STANDING, FIRST_CHUNK = 0, 1, 2
-
 
 class _Record(msgspec.Struct, array_like=True, gc=False):
-    pass
+    serial: int
 
 
 class RunRecord(_Record, tag=0):
@@ -17,25 +18,28 @@ class RunRecord(_Record, tag=0):
     named: bool
     token: int
     client: str
-    bookmarks: dict[str, bytes]
     departed: bool  # Its client has left, or was given up.
-    policy: Policy | None = None
+    policy: Policy | None
 
 
-class JobRecord(_Record, tag=1):
+class BookmarkRecord(_Record, tag=1):
+    key: str
+    value: bytes | None
+
+
+class JobRecord(_Record, tag=2):
     run: str
     job: WireJob
 
 
-class TaskRecord(_Record, tag=2):
-    run: str
+class TaskRecord(_Record, tag=3):
     owner: str
     task: WireTask
     parked: bool
 
 
-class StandingRecord(_Record, tag=3):
-    """The part of a rollout that changes. One that has never been leased has none."""
+class StandingRecord(_Record, tag=4):
+    """The part of a rollout that changes. One that has never been leased needs none."""
 
     attempts: int
     strikes: int
@@ -46,9 +50,16 @@ class StandingRecord(_Record, tag=3):
     worker: str | None
 
 
-class ChunkRecord(_Record, tag=4):
-    end: int  # The length of the log, in events, with this chunk.
+class ChunkRecord(_Record, tag=5):
+    index: int
+    events: int  # In the whole log, when this was written.
     chunk: bytes
 
 
-Record = RunRecord | JobRecord | TaskRecord | StandingRecord | ChunkRecord
+class EndRecord(_Record, tag=6):
+    """Voids all the others with its serial number."""
+
+
+Record = (
+    RunRecord | BookmarkRecord | JobRecord | TaskRecord | StandingRecord | ChunkRecord | EndRecord
+)

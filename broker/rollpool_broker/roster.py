@@ -1,9 +1,9 @@
-"""Finding the least loaded worker without looking at them all."""
+"""Finding the least loaded workers without looking at them all."""
 
 import heapq
 from collections.abc import Callable
 
-from rollpool_broker.state import Readiness, Worker
+from rollpool_broker.state import READY, Worker
 
 
 class Roster:
@@ -15,30 +15,38 @@ class Roster:
         self._compact_at = 64
 
     def touch(self, worker: Worker) -> None:
-        """Call when a worker's load, capacity or connection has changed."""
+        """Call when a worker's capacity or connection has changed, or its load has fallen."""
         worker.entry = 0  # At once: a worker that comes back under this id is another object.
         if worker.connected and worker.exit is None:
             self._changed[worker.id] = worker
         else:
             self._changed.pop(worker.id, None)
 
-    def lightest(
-        self, job: int, allowed: Callable[[Worker], object] | None = None
-    ) -> Worker | None:
-        """The least loaded worker that has room and is ready for a job."""
-        self._refresh()
-        heap, unready, found = self._heap, [], None
-        while heap and found is None:
-            _, entry, worker = heap[0]
-            if entry != worker.entry:
+    def take(
+        self, job: int, most: int, allowed: Callable[[Worker], object] | None = None
+    ) -> list[Worker]:
+        """A worker for each of up to `most` rollouts, which the caller must then assign.
+
+        Each is the least loaded, by its turn, of those that have room and are ready for the job.
+        """
+        if self._changed:
+            self._refresh()
+        heap, unready, taken, last = self._heap, [], [], self._entries
+        while most and heap:
+            load, entry, worker = heap[0]
+            if entry != worker.entry or load >= worker.capacity:
                 heapq.heappop(heap)
-            elif worker.jobs.get(job) is Readiness.READY and (allowed is None or allowed(worker)):
-                found = worker
+            elif worker.jobs.get(job) is READY and (allowed is None or allowed(worker)):
+                worker.entry = last = last + 1
+                heapq.heapreplace(heap, (load + 1, last, worker))
+                taken.append(worker)
+                most -= 1
             else:
                 unready.append(heapq.heappop(heap))
+        self._entries = last
         for item in unready:
             heapq.heappush(heap, item)
-        return found
+        return taken
 
     def _refresh(self) -> None:
         for worker in self._changed.values():

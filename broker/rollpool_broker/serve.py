@@ -12,7 +12,6 @@ from pathlib import Path
 
 import uvloop
 
-from rollpool_broker.journal import Journal
 from rollpool_broker.server import BrokerServer
 from rollpool_protocol.address import published, reachable
 from rollpool_protocol.errors import UsageError
@@ -49,7 +48,11 @@ def serve(
     raise_file_limit()
     keep_heap_trimmable()
     os.umask(0o077)
-    journal = None if state is None else Journal(state)
+    journal = None
+    if state is not None:
+        from rollpool_broker.journal import Journal  # An embedded pool's broker needs no SQLite.
+
+        journal = Journal(state)
     try:
         if address.startswith("ipc://"):
             _check_unused(address.removeprefix("ipc://"))

@@ -1,15 +1,18 @@
 """The broker's shell: frames in, through the core, into the journal, frames out."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import secrets
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
+from rollpool_broker.compaction import Compactor
 from rollpool_broker.core import BrokerCore
-from rollpool_broker.effects import Disconnected, Received, Refuse, Send, Stimulus, Tick, Warn
-from rollpool_broker.journal import Journal
+from rollpool_broker.effects import Disconnected, Received, Stimulus, Tick
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.records import Record
 from rollpool_broker.report import pool_status
@@ -24,7 +27,12 @@ from rollpool_protocol.sockets import PULSE_S, ListenSocket
 from rollpool_protocol.status import PoolStatus
 from rollpool_protocol.wire import StatusRequest
 
+if TYPE_CHECKING:
+    from rollpool_broker.journal import Journal
+
 _TICK_S = 0.1
+# Changes that nobody is to hear of wait this long to share a commit with some that are.
+_COMMIT_DELAY_S = 0.005
 _TRIM_EVERY_S = 10.0
 # ZeroMQ reports a disconnection a moment before it stops routing to that peer.
 _PROBE_DELAY_S = 0.005
@@ -44,8 +52,12 @@ class BrokerServer(ListenSocket):
         self._core.ledger.history.epoch = time.time() - time.monotonic()
         self._spool = Spool(log_memory_bytes, journal.folder if journal else None)
         self._listener = Listener(Spilled.read)
+        self._compactor: Compactor | None = None
+        self._uncommitted: list[Record] = []
+        self._commit_timer: asyncio.TimerHandle | None = None
         if journal is not None:
-            self._core.restore(self._spilling(journal.read()), time.monotonic())
+            self._core.restore(lambda: self._spilling(journal.read()), time.monotonic())
+            self._compactor = Compactor(self._core.ledger, journal)
         super().__init__(address, liveness_s, key)
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pulse_every_s = min(PULSE_S, liveness_s / 10)
@@ -65,6 +77,12 @@ class BrokerServer(ListenSocket):
     def stop(self, error: BaseException | None = None) -> None:
         if self.stopped.done():
             return
+        if error is None:
+            try:
+                self._commit()
+            except PoolError as failure:
+                error = failure
+        self._compactor = None
         # After an error the core may be ahead of the journal, so nothing unsent may leave.
         self._listener.abandon(str(error or "it was stopped"))
         for peer, frame in self._listener.frames():
@@ -89,7 +107,8 @@ class BrokerServer(ListenSocket):
             self._handle(Disconnected(peer))
         elif messages:
             self._handle(Received(peer, messages))
-        self.wake()
+        if self._listener.has_output:
+            self.wake()
 
     def _on_event(self, event: int) -> None:
         # The event does not say who left. Sending to everyone finds out.
@@ -107,6 +126,8 @@ class BrokerServer(ListenSocket):
         self._loop.call_later(_TICK_S, self._tick)
         now = time.monotonic()
         self._handle(Tick())
+        if self._compactor is not None and self._compactor.is_busy:
+            self._commit()
         if now >= self._next_pulse:
             self._next_pulse = now + self._pulse_every_s
             self._listener.pulse(if_idle=not self._someone_left)  # The probe may have been early.
@@ -120,24 +141,34 @@ class BrokerServer(ListenSocket):
 
     def _handle(self, stimulus: Stimulus) -> None:
         effects = self._core.handle(stimulus, time.monotonic())
-        for effect in effects:
-            if isinstance(effect, Send):
-                self._listener.send(effect.peer, effect.message, effect.urgent)
-            elif isinstance(effect, Refuse):
-                self._listener.refuse(effect.peer, effect.reason)
-            elif isinstance(effect, Warn):
-                warn = partial(log.warning, effect.text, worker=effect.worker or None)
-                self._loop.call_later(_TICK_S, warn)  # Recovery goes first.
-            elif self._journal is not None:
-                self._journal.add(effect)
-        if effects:
+        for peer, messages in effects.messages.items():
+            self._listener.send(peer, messages)
+        for peer, message in effects.urgent:
+            self._listener.hurry(peer, message)
+        for peer, reason in effects.refusals:
+            self._listener.refuse(peer, reason)
+        for worker, text in effects.warnings:
+            # Recovery goes first.
+            self._loop.call_later(_TICK_S, partial(log.warning, text, worker=worker))
+        self._uncommitted += effects.records
+        if self._listener.has_output:
             self.wake()
+        elif self._uncommitted and self._commit_timer is None:
+            self._commit_timer = self._loop.call_later(_COMMIT_DELAY_S, self._commit)
         self._spill()
+
+    def _commit(self) -> None:
+        if self._commit_timer is not None:
+            self._commit_timer.cancel()
+            self._commit_timer = None
+        if self._compactor is not None:
+            records, self._uncommitted = self._uncommitted, []
+            self._compactor.commit(records)
 
     def _write_frames(self) -> None:
         # While this waits for the disk, ZeroMQ gathers the frames for the next commit.
-        if self._journal is not None:
-            self._journal.commit()
+        if self._uncommitted:
+            self._commit()
         gone = {peer for peer, frame in self._listener.frames() if not self._send(peer, frame)}
         for peer in gone:
             self._listener.forget(peer)
@@ -156,7 +187,7 @@ class BrokerServer(ListenSocket):
             except OSError as error:
                 log.warning(f"cannot spill logs to disk, so they stay in memory: {error}")
 
-    def _spilling(self, rows: Iterator[tuple[int, Record]]) -> Iterator[tuple[int, Record]]:
-        for row in rows:
-            yield row
+    def _spilling(self, records: Iterator[Record]) -> Iterator[Record]:
+        for record in records:
+            yield record
             self._spill()

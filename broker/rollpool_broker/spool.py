@@ -4,7 +4,6 @@ The core never opens a log's chunks, so a stand-in can take a chunk's place unti
 """
 
 import os
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +19,9 @@ class Spilled:
 
     def __init__(self, segment: IO[bytes], offset: int, size: int) -> None:
         self.segment, self.offset, self.size = segment, offset, size
+
+    def __len__(self) -> int:
+        return self.size
 
     def read(self) -> bytes:
         return os.pread(self.segment.fileno(), self.size, self.offset)
@@ -47,8 +49,13 @@ class Spool:
                     room -= len(chunk)
                     continue
                 if segment is None or offset >= _SEGMENT_BYTES:
-                    segment, offset = tempfile.TemporaryFile(dir=self._folder), 0  # noqa: SIM115
+                    segment, offset = self._new_segment(), 0
                 segment.write(chunk)
                 segment.flush()
                 log[index] = Spilled(segment, offset, len(chunk))
                 offset += len(chunk)
+
+    def _new_segment(self) -> IO[bytes]:
+        import tempfile  # Slow to load, and most brokers never spill.
+
+        return tempfile.TemporaryFile(dir=self._folder)

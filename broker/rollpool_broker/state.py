@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from rollpool_broker.history import Record, story_so_far
 from rollpool_broker.meter import Meter
@@ -13,7 +14,7 @@ from rollpool_protocol.history import Digest, Step, Story, WireSpan
 from rollpool_protocol.status import ServerStatus
 
 
-class Stage(enum.Enum):
+class Stage(enum.IntEnum):
     QUEUED = enum.auto()
     LEASED = enum.auto()
     PARKED = enum.auto()
@@ -28,26 +29,33 @@ class Readiness(enum.Enum):
     UNSUITED = enum.auto()  # Its node lacks what the job requires, so it was not sent.
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+# Reading a member from its class costs ten times as much, in code that runs for every rollout.
+QUEUED, LEASED, PARKED, DONE, GONE = Stage
+READY = Readiness.READY
+
+
+class _Thing(Struct, eq=False):
+    pass
+
+
+class Run(_Thing):
     serial: int
     name: str
     named: bool
     token: int
     client: str  # The last to attach, whether or not it is still there.
     attached: bool = False
-    rollouts: dict[str, Rollout] = field(default_factory=dict)
-    jobs: dict[int, Job] = field(default_factory=dict)
-    bookmarks: dict[str, bytes] = field(default_factory=dict)
+    rollouts: dict[str, Rollout] = {}
+    jobs: dict[int, Job] = {}
+    bookmarks: dict[str, bytes] = {}
     unattended_since: float | None = None
     policy: wire.Policy | None = None  # As the workers are told it.
     asked: int | None = None  # The serial of its client's policy, until that is answered.
-    awaited: set[str] = field(default_factory=set)  # Workers that have yet to obey it.
+    awaited: set[str] = set()  # Workers that have yet to obey it.
     hold_ends: float | None = None  # Unless its client is back by then.
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(_Thing):
     serial: int
     run: Run
     spec: wire.WireJob
@@ -61,21 +69,20 @@ class Job:
     crashes: int = 0
     complaint: str | None = None  # From the last worker that could not start it.
     failed: bool = False
-    notices: set[str] = field(default_factory=set)
+    notices: set[str] = set()
     unplaceable_since: float | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Rollout:
+class Rollout(_Thing):
     serial: int
     task: wire.WireTask
     job: Job
     owner: str  # The client whose ticket the task carries.
-    parked: bool = False  # No attempt may start until it is submitted again.
-    stage: Stage = Stage.PARKED
     wanted: bool = False  # The attached client has asked for it in its present session.
+    parked: bool = False  # No attempt may start until it is submitted again.
+    stage: Stage = PARKED
     cancelled: bool = False
-    log: list[bytes] = field(default_factory=list)
+    log: list[bytes] = []
     events: int = 0
     attempts: int = 0
     strikes: int = 0  # Crashes it was suspected of.
@@ -100,8 +107,7 @@ class Rollout:
 Queue = OrderedDict[int, Rollout]
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
+class Lease(_Thing):
     id: int
     rollout: Rollout
     job: Job
@@ -111,29 +117,27 @@ class Lease:
     digest: Digest | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Cohort:
+class Cohort(_Thing):
     """Suspects of one crash, to be run together and apart from all other work."""
 
     job: Job
     queue: Queue = field(default_factory=OrderedDict)
 
 
-@dataclass(slots=True, eq=False)
-class Worker:
+class Worker(_Thing):
     id: str
     hello: wire.WorkerHello | None = None  # None while it is known only from the journal.
     connected: bool = False
     capacity: int = 0
-    leases: dict[int, Lease] = field(default_factory=dict)
-    jobs: dict[int, Readiness] = field(default_factory=dict)
+    leases: dict[int, Lease] = {}
+    jobs: dict[int, Readiness] = {}
     vitals: wire.Vitals | None = None
     exit: wire.WorkerExited | None = None
     entry: int = 0  # Which of its entries in the roster is the current one.
-    servers: list[ServerStatus] = field(default_factory=list)
-    resources_used: dict[str, int] = field(default_factory=dict)
+    servers: list[ServerStatus] = []
+    resources_used: dict[str, int] = {}
     name: str = "unknown"  # HOST:PID.
-    stages: dict[int, str] = field(default_factory=dict)
+    stages: dict[int, str] = {}
 
     @property
     def quarantine(self) -> bool:
@@ -144,8 +148,7 @@ class Worker:
             self.resources_used[name] = self.resources_used.get(name, 0) + times * count
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(_Thing):
     id: str
     demand: wire.Demand | None = None  # The last it was told.
     hello: wire.NodeHello = field(default_factory=lambda: wire.NodeHello(""))

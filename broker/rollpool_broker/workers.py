@@ -1,15 +1,15 @@
 """What the broker does for its workers."""
 
 from rollpool_broker import blame, policies
-from rollpool_broker.effects import Warn
 from rollpool_broker.ledger import Ledger
-from rollpool_broker.state import Job, Readiness, Stage, Worker
+from rollpool_broker.state import GONE, LEASED, Job, Readiness, Worker
 from rollpool_protocol import wire
 from rollpool_protocol.errors import ProtocolError
 
 # How long a new job waits for slower workers, so that the first to load it does not get it all.
 _EVEN_START_S = 0.5
 _MAX_NOTICES = 50
+_CONFIRM, _FINISHED = wire.Phase.CONFIRM, wire.Phase.FINISHED
 
 
 def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
@@ -52,11 +52,12 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
 def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) -> None:
     settled: list[int] = []
     for message in messages:
+        if type(message) is wire.Progress:
+            _progress(ledger, worker, message)
+            if message.phase >= _FINISHED:
+                settled.append(message.lease)
+            continue
         match message:
-            case wire.Progress():
-                _progress(ledger, worker, message)
-                if message.phase >= wire.Phase.FINISHED:
-                    settled.append(message.lease)
             case wire.Grant():
                 worker.capacity = message.capacity
                 ledger.roster.touch(worker)
@@ -86,12 +87,21 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
             case _:
                 raise ProtocolError(f"a worker cannot send {type(message).__name__}")
     if settled:
-        ledger.send(worker.id, wire.Settled(settled))
+        ledger.roster.touch(worker)
+        ledger.settled.setdefault(worker.id, []).extend(settled)
+
+
+def tell_settled(ledger: Ledger, everyone: bool) -> None:
+    """It only frees memory, so between ticks it waits to share a frame with something else."""
+    for peer in list(ledger.settled if everyone else ledger.effects.messages):
+        if leases := ledger.settled.pop(peer, None):
+            ledger.send(peer, wire.Settled(leases))
 
 
 def remove(ledger: Ledger, worker: Worker) -> None:
     del ledger.workers[worker.id]
     ledger.quarantined.pop(worker.id, None)
+    ledger.settled.pop(worker.id, None)
     ledger.absent.pop(worker.id, None)
     worker.connected = False
     ledger.roster.touch(worker)
@@ -106,7 +116,7 @@ def lose(ledger: Ledger, worker: Worker) -> None:
     name = f"worker {hello.pid} on {hello.host}" if hello else f"worker {worker.id}"
     reason = f"{name} {worker.exit.reason if worker.exit else 'stopped answering'}"
     warning = f"{reason}, holding {len(worker.leases)} rollouts"
-    ledger.effects.append(Warn(warning, worker.name))
+    ledger.effects.warnings.append((worker.name, warning))
     ledger.history.mark("worker_lost", worker.name, reason)
     for run, job in {lease.job.run: lease.job for lease in worker.leases.values()}.items():
         ledger.tell_client(run, wire.Notice(job.spec.id, warning, worker.name, logged=True))
@@ -135,18 +145,18 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
     if lease is None:
         return  # A superseded attempt.
     rollout, phase = lease.rollout, progress.phase
-    if rollout.stage is not Stage.GONE:
+    if rollout.stage is not GONE:
         most = progress.start + len(progress.chunk)  # An event takes at least a byte.
         if not rollout.events == progress.start <= progress.end <= most:
             raise ProtocolError(f"events of {rollout.task.id!r} are out of sequence")
         if progress.end > progress.start:
             ledger.append(rollout, progress.chunk, progress.end)
         lease.outcome, lease.digest = progress.outcome, progress.digest
-        if phase is wire.Phase.CONFIRM:
+        if phase is _CONFIRM:
             ledger.send(worker.id, wire.Stored(lease.id, progress.end))
-    if phase >= wire.Phase.FINISHED:
+    if phase >= _FINISHED:
         ledger.end_lease(lease)
-        if phase is wire.Phase.FINISHED and rollout.stage is Stage.LEASED:
+        if phase is _FINISHED and rollout.stage is LEASED:
             ledger.finish(rollout, progress.digest)
         else:
             ledger.history.interrupted(rollout, "returned", progress.reason)

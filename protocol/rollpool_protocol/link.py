@@ -49,7 +49,9 @@ class Dialer:
 
     def send(self, message: Message, urgent: bool = False) -> None:
         if self._session is not None:
-            self._session.send(message, urgent)
+            self._session.send(message)
+            if urgent:
+                self._session.hurry(message)
             self.wake()
 
     def pulse(self, if_idle: bool = False) -> None:
@@ -123,10 +125,18 @@ class Listener:
             self._has_output[peer] = session
         return messages
 
-    def send(self, peer: str, message: Message, urgent: bool = False) -> None:
+    def send(self, peer: str, messages: list[Message]) -> None:
         if (session := self._sessions.get(peer)) is not None:
-            session.send(message, urgent)
+            session.send_all(messages)
             self._has_output[peer] = session
+
+    def hurry(self, peer: str, message: Message) -> None:
+        if (session := self._sessions.get(peer)) is not None:
+            session.hurry(message)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._has_output or self._control)
 
     def refuse(self, peer: str, reason: str) -> None:
         self._control.append((peer, control_frame(Kind.REFUSED, text=reason)))

@@ -84,11 +84,15 @@ class Session:
         self._bytes_received = self._bytes_reported = 0
         self._pulse = False
 
-    def send(self, message: Message, urgent: bool = False) -> None:
-        """An urgent message may arrive twice: ahead of a backlog, and again in its place."""
-        if urgent:
-            self._urgent.append(message)
+    def send(self, message: Message) -> None:
         self._waiting.append(message)
+
+    def send_all(self, messages: list[Message]) -> None:
+        self._waiting += messages
+
+    def hurry(self, message: Message) -> None:
+        """Let a message that was just sent arrive twice: ahead of a backlog, and in its place."""
+        self._urgent.append(message)
 
     def pulse(self, if_idle: bool = False) -> None:
         """Send a frame even with nothing to say, so that the loss of the last one shows.

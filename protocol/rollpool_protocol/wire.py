@@ -94,11 +94,6 @@ class Policy(msgspec.Struct, tag=80, frozen=True, array_like=True, gc=False):
     def held(self) -> bool:
         return self.weights in (Weights.DRAINING, Weights.CHANGING)
 
-    def for_the_journal(self) -> "Policy":
-        """A query may hold a key, so the client has to say those URLs again."""
-        routes = {r: [] if "?" in "".join(urls) else urls for r, urls in self.routes.items()}
-        return msgspec.structs.replace(self, routes=routes)
-
 
 class InForce(_Message, tag=81):
     """A policy is obeyed: by this worker, or from the broker, by all that matter."""

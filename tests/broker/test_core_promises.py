@@ -191,3 +191,19 @@ def test_a_worker_reported_dead_gets_no_work_whatever_its_last_frames_say(rig):
     rig.say("node", wire.NodeHello("host"), wire.WorkerExited("worker", "ended", True, []))
     rig.say("worker", wire.Grant(8))
     assert not rig.assigned("worker")
+
+
+def test_a_worker_hears_what_is_settled_with_its_next_message_or_on_a_tick(rig):
+    rig.client()
+    rig.worker("worker", 1)
+    rig.submit("first", "second")
+    rig.load("worker")
+    (first,) = rig.assigned("worker")
+    rig.finish("worker", first)
+    assert rig.take("worker", wire.Settled) == [wire.Settled([first.lease])]
+
+    (second,) = rig.assigned("worker")
+    rig.finish("worker", second)
+    assert not rig.take("worker", wire.Settled)
+    rig.advance(0.1)
+    assert rig.take("worker", wire.Settled) == [wire.Settled([second.lease])]

@@ -20,11 +20,12 @@ def test_a_journal_of_format_1_opens_whole(tmp_path):
     shutil.copy(SAMPLES / "format-1.journal", tmp_path / "journal.sqlite")
     core = BrokerCore(0, liveness_s=10, journaled=True)
     with closing(Journal(tmp_path)) as journal:
-        core.restore(journal.read(), now=0)
+        core.restore(journal.read, now=0)
 
     check_ledger(core.ledger)
     run = core.ledger.runs["run"]
     assert run.bookmarks == {"cursor": b"4"}
+    assert run.policy.version == 3
     assert run.jobs[1].spec.body == b"taskset"
     assert run.jobs[1].meter.allowance.tokens == 1000
     assert {

@@ -9,7 +9,6 @@ import pytest
 
 import rollpool as rp
 from rollpool_broker import statefolder
-from rollpool_broker.effects import Write
 from rollpool_broker.journal import Journal
 from rollpool_broker.records import RunRecord
 
@@ -34,12 +33,11 @@ def mounted(tmp_path):
 
 
 def store(journal, serial):
-    journal.add(Write(serial, 0, RunRecord(f"run {serial}", True, 0, "client", {}, False)))
-    journal.commit()
+    journal.commit([RunRecord(serial, f"run {serial}", True, 0, "client", False, None)])
 
 
 def serials(journal):
-    return [serial for serial, _ in journal.read()]
+    return [record.serial for record in journal.read()]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import rollpool as rp
 from rollpool_broker.core import BrokerCore
-from rollpool_broker.effects import Disconnected, Received, Send, Tick, Write
+from rollpool_broker.effects import Disconnected, Received, Tick
 from rollpool_protocol import wire
 from rollpool_protocol.traits import traits_of
 from support.quiz import Question, Quiz, play
@@ -16,7 +16,7 @@ class Bench:
     """A broker whose workers load every job at once, and finish nothing until told."""
 
     def __init__(self):
-        self.core, self.now, self.sent, self.rows = BrokerCore(0, 10, True), 0.0, [], {}
+        self.core, self.now, self.sent, self.records = BrokerCore(0, 10, True), 0.0, [], []
         self._ids = itertools.count(1_000_000)
         self.say("client", wire.ClientHello("run", True, None, [], []))
 
@@ -30,7 +30,7 @@ class Bench:
 
     def restart(self):
         self.core = BrokerCore(1000, 10, True)
-        self.core.restore([(owner, row) for (owner, _), row in sorted(self.rows.items())], self.now)
+        self.core.restore(lambda: self.records, self.now)
 
     def status(self):
         self.say("operator", wire.StatusRequest())
@@ -57,14 +57,15 @@ class Bench:
         return [(w.id, lease) for w in workers if w.id.startswith(node) for lease in w.leases]
 
     def heard(self, peer, kind):
-        return [s.message for s in self.sent if s.peer == peer and isinstance(s.message, kind)]
+        return [message for to, message in self.sent if to == peer and isinstance(message, kind)]
 
     def _carry_out(self, effects):
-        self.rows |= {(e.owner, e.part): e.record for e in effects if isinstance(e, Write)}
-        self.sent += (sends := [effect for effect in effects if isinstance(effect, Send)])
-        for send in sends:
-            if isinstance(send.message, wire.WireJob):
-                self.say(send.peer, wire.JobReady(send.message.id))
+        self.records += effects.records
+        sends = [(peer, message) for peer, some in effects.messages.items() for message in some]
+        self.sent += sends
+        for peer, message in sends:
+            if isinstance(message, wire.WireJob):
+                self.say(peer, wire.JobReady(message.id))
 
 
 def test_only_nodes_with_the_labels_are_sent_the_job_or_asked_to_grow():

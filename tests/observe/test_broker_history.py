@@ -89,7 +89,7 @@ def test_the_history_is_bounded(monkeypatch):
     for assign in rig.assigned("first"):
         finish(rig, "first", assign, Digest("ok"))
         rig.advance(1)
-    assert [story.id for story in queries.stories_since(ledger, 28)] == ["28", "29"]
+    assert [record.id for record in ledger.history.records][-2:] == ["28", "29"]
     assert len(ledger.history.records) == len(ledger.history.moments) == 10
     assert queries.pace(ledger).finished == 10
 

@@ -39,7 +39,8 @@ def test_a_cancel_overtakes_a_large_body_and_comes_again_in_its_place(under_way)
     sender.send(LARGE)
     if under_way:
         carry(sender, receiver)
-    sender.send(CANCEL, urgent=True)
+    sender.send(CANCEL)
+    sender.hurry(CANCEL)
 
     assert carry(sender, receiver) == [CANCEL]
     assert carry_all(sender, receiver) == [LARGE, CANCEL]
@@ -47,7 +48,8 @@ def test_a_cancel_overtakes_a_large_body_and_comes_again_in_its_place(under_way)
 
 def test_a_cancel_with_nothing_to_overtake_comes_once():
     sender = Session(1)
-    sender.send(CANCEL, urgent=True)
+    sender.send(CANCEL)
+    sender.hurry(CANCEL)
     assert carry(sender, Session(1)) == [CANCEL]
 
 

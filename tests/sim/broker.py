@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from rollpool_broker.compaction import Compactor
 from rollpool_broker.core import BrokerCore
-from rollpool_broker.effects import Disconnected, Erase, Received, Refuse, Send, Tick, Write
+from rollpool_broker.effects import Disconnected, Received, Tick
 from rollpool_broker.state import Stage
 from rollpool_protocol import wire
 from rollpool_protocol.link import Listener
@@ -22,9 +23,11 @@ class SimBroker:
         world = self.world
         self.core = BrokerCore(world.random.getrandbits(62), world.liveness_s, bool(self.journal))
         self.ledger, self.listener = self.core.ledger, Listener()
-        self.uncommitted, self.granted = [], {}
+        self.records, self.uncommitted, self.granted = [], [], {}
         if self.journal:
-            self.core.restore(self.journal.read(), world.now)
+            self.journal.reopen()
+            self.core.restore(self.journal.read, world.now)
+            self.compactor = Compactor(self.ledger, self.journal)
             if self.expected is not None:
                 assert lasting_state(self.ledger) == self.expected, "the journal lost something"
         self.held = rollouts_of(self.ledger)
@@ -58,6 +61,10 @@ class SimBroker:
         if world.happens("broker killed before a commit", 0.008):
             self.kill(committed=False)
             return
+        if self.journal:
+            self.compactor.commit(self.records)
+            self.records = []
+            world.counts["commits amid a compaction"] += self.compactor.is_busy
         for action in self.uncommitted:
             action()
         self.uncommitted = []
@@ -81,16 +88,18 @@ class SimBroker:
         self.world.counts["steps"] += 1
         for message in stimulus.messages if isinstance(stimulus, Received) else ():
             self.heard(stimulus.peer, message)
-        for effect in self.core.handle(stimulus, self.world.now):
-            if isinstance(effect, Send):
-                self.said(effect.peer, effect.message)
-                self.listener.send(effect.peer, effect.message, effect.urgent)
-            elif isinstance(effect, Refuse):
-                peer = self.world.peers.get(effect.peer)
-                assert not (peer and peer.alive), f"a correct peer was refused: {effect}"
-                self.listener.refuse(effect.peer, effect.reason)
-            elif isinstance(effect, Write | Erase):
-                self.uncommitted.append(partial(self.journal.apply, effect))
+        effects = self.core.handle(stimulus, self.world.now)
+        for id, messages in effects.messages.items():
+            for message in messages:
+                self.said(id, message)
+            self.listener.send(id, messages)
+        for id, message in effects.urgent:
+            self.listener.hurry(id, message)
+        for id, reason in effects.refusals:
+            peer = self.world.peers.get(id)
+            assert not (peer and peer.alive), f"{id}, a correct peer, was refused: {reason}"
+            self.listener.refuse(id, reason)
+        self.records += effects.records
         check_ledger(self.ledger)
         before, self.held = self.held, rollouts_of(self.ledger)
         for rollout in before:

@@ -47,6 +47,7 @@ def check_ledger(ledger):
     assert set(ledger.meters.values()) == {job.meter for job in ledger.jobs.values()} - {None}
     assert all(ledger.runs[run.name] is run for run in ledger.clients.values())
     assert ledger.quarantined.keys() <= ledger.workers.keys()
+    assert ledger.settled.keys() <= ledger.workers.keys()
     assert all(peer in ledger.workers or peer in ledger.clients for peer in ledger.absent)
 
 
@@ -67,6 +68,6 @@ def lasting_state(ledger):
 
 
 def leftovers(ledger):
-    tables = ("runs", "clients", "jobs", "meters", "backlog", "cohorts", "absent")
+    tables = ("runs", "clients", "jobs", "meters", "backlog", "cohorts", "absent", "settled")
     found = {name: table for name in tables if (table := getattr(ledger, name))}
     return found | {w.id: w for w in ledger.workers.values() if w.leases or w.jobs}

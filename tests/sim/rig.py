@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import msgspec
 
+from rollpool_broker.compaction import Compactor
 from rollpool_broker.core import BrokerCore
-from rollpool_broker.effects import Disconnected, Erase, Received, Refuse, Send, Tick, Write
+from rollpool_broker.effects import Disconnected, Received, Tick
 from rollpool_protocol import wire
 from rollpool_protocol.events import Outcome, decode_chunk, encode_chunk
 from sim.invariants import check_ledger
@@ -13,8 +14,8 @@ from sim.journal import ModelJournal
 
 
 class Rig:
-    def __init__(self):
-        self.now, self.journal, self.tickets = 0.0, ModelJournal(), 0
+    def __init__(self, journal=None):
+        self.now, self.journal, self.tickets = 0.0, journal or ModelJournal(), 0
         self.inbox, self.refusals = defaultdict(list), {}
         self.brokers = 0
         self.restart()
@@ -22,16 +23,15 @@ class Rig:
     def restart(self):
         self.brokers += 1
         self.core = BrokerCore(self.brokers * 1000, liveness_s=10, journaled=True)
-        self.core.restore(self.journal.read(), self.now)
+        self.core.restore(self.journal.read, self.now)
+        self.compactor = Compactor(self.core.ledger, self.journal)
 
     def handle(self, stimulus):
-        for effect in self.core.handle(stimulus, self.now):
-            if isinstance(effect, Send):
-                self.inbox[effect.peer].append(_over_the_wire(effect.message))
-            elif isinstance(effect, Refuse):
-                self.refusals[effect.peer] = effect.reason
-            elif isinstance(effect, Write | Erase):
-                self.journal.apply(effect)
+        effects = self.core.handle(stimulus, self.now)
+        self.compactor.commit(effects.records)
+        for peer, messages in effects.messages.items():
+            self.inbox[peer] += map(_over_the_wire, messages)
+        self.refusals.update(effects.refusals)
         check_ledger(self.core.ledger)
 
     def say(self, peer, *messages):

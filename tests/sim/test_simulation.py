@@ -59,7 +59,7 @@ def test_it_catches_a_broker_that_gives_a_superseded_lease_back(monkeypatch):
 
     def remember(ledger, rollout, lease, worker):
         rollouts[ledger, lease] = rollout
-        bind(ledger, rollout, lease, worker)
+        return bind(ledger, rollout, lease, worker)
 
     def unfenced(ledger, peer, hello):
         for lease in hello.leases:

@@ -5,6 +5,7 @@ from collections import Counter
 from unittest import mock
 
 from rollpool.client import core as client_core
+from rollpool_broker import compaction
 from rollpool_protocol import session
 from sim.broker import SimBroker
 from sim.clients import Program, SimClient
@@ -61,7 +62,9 @@ class World:
 
     def run(self):
         frame_bytes = self.random.choice([session.FRAME_BYTES, session.FRAME_BYTES, 48])
+        step_bytes = self.random.choice([1, 300, 3000])
         with (
+            mock.patch.multiple(compaction, SLACK_BYTES=100, STEP_BYTES=step_bytes, _HEAD_BYTES=10),
             mock.patch.multiple(session, FRAME_BYTES=frame_bytes, WINDOW_BYTES=8 * frame_bytes),
             mock.patch.object(client_core, "WINDOW_TASKS", self.random.choice([4, 100])),
         ):
@@ -93,8 +96,8 @@ class World:
         workers = [worker for node in self.nodes for worker in node.workers.values()]
         found = {w.id: w for w in workers if w.core.attempts or w.plays or w.jobs}
         found |= {w.id: w for w in workers if w.core._steered}
-        if self.broker.journal and self.broker.journal.rows:
-            found["journal"] = self.broker.journal.rows
+        if self.broker.journal and (unended := self.broker.journal.unended()):
+            found["journal"] = unended
         return found | leftovers(self.broker.ledger)
 
     def _round(self):

@@ -29,4 +29,4 @@ def test_new_servers_are_journaled_unless_they_may_hold_a_key():
     routes = {"plain": ["http://a/v1"], "keyed": ["http://a/v1", "http://b/v1?key=hush"]}
     rig, restored = restarted_with(wire.Policy("run", 1, routes=routes))
     assert restored.routes == {"plain": ["http://a/v1"], "keyed": []}
-    assert not any(b"hush" in row for row in rig.journal.rows.values())
+    assert not any(b"hush" in row for row in rig.journal.rows)
