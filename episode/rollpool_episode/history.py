@@ -1,7 +1,9 @@
 """A rollout's log, folded into a tree of messages and the calls that made them."""
 
-from collections.abc import Iterable
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any, TypeVar
 
 from rollpool_episode import jsontext
 from rollpool_protocol.events import (
@@ -20,6 +22,7 @@ from rollpool_protocol.events import (
 )
 
 Message = dict[str, Any]
+T = TypeVar("T")
 
 
 class History:
@@ -28,6 +31,7 @@ class History:
         "bodies",
         "calls",
         "earlier_calls",
+        "forks",
         "intents",
         "interruptions",
         "last_turn",
@@ -41,6 +45,7 @@ class History:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.parents: list[int] = []
         self.bodies: list[bytes] = []
+        self.forks: list[int] = []  # The nodes whose parent is not the node before.
         self.calls: list[Call] = []
         self.tool_runs: list[ToolRun] = []
         self.intents: list[ToolIntent] = []
@@ -68,14 +73,9 @@ class History:
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Node):
-            body = event.body
-            if event.parent == self.tip and not event.helper:
-                self.tip = len(self.parents)
-            self.parents.append(event.parent)
-            self.bodies.append(self.tool_runs[body].body if isinstance(body, int) else body)
+            self.add_node(event)
         elif isinstance(event, Call):
-            self.calls.append(event)
-            self._play(len(self.calls) - 1)
+            self.add_call(event)
         elif isinstance(event, ToolRun):
             self.tool_runs.append(event)
         elif isinstance(event, Outcome):
@@ -95,23 +95,47 @@ class History:
             if overrun and not overrun.position >> SEAT_SHIFT and overrun.call < len(self.calls):
                 self.overruns.append(overrun)
 
+    def add_node(self, event: Node) -> int:
+        node, parent, body = len(self.parents), event.parent, event.body
+        if parent == self.tip and not event.helper:
+            self.tip = node
+        if parent != node - 1:
+            self.forks.append(node)
+        self.parents.append(parent)
+        self.bodies.append(self.tool_runs[body].body if isinstance(body, int) else body)
+        return node
+
+    def add_call(self, call: Call) -> int:
+        index = len(self.calls)
+        self.calls.append(call)
+        self._play(index)
+        return index
+
     def path(self, node: int) -> list[int]:
         """The nodes from the root down to this one."""
-        nodes, parents = [], self.parents
-        while node != ROOT:
-            nodes.append(node)
-            node = parents[node]
-        nodes.reverse()
-        return nodes
+        return self._along(node, range(node + 1))
+
+    def bodies_to(self, node: int) -> list[bytes]:
+        """The messages on that path."""
+        return self._along(node, self.bodies) if self.forks else self.bodies[: node + 1]
 
     def conversation(self, node: int) -> bytes:
-        """The messages down to a node, as a JSON array."""
-        bodies = self.bodies
-        return b"[%b]" % b",".join([bodies[step] for step in self.path(node)])
+        """The same, as a JSON array."""
+        return b"[%b]" % b",".join(self.bodies_to(node))
 
     def message(self, node: int) -> Message:
         message: Message = jsontext.decode(self.bodies[node])
         return message
+
+    def _along(self, node: int, by_node: Sequence[T]) -> list[T]:
+        """Takes a step for each fork on the way, not for each node."""
+        stretches = []
+        while node != ROOT:
+            forks_above = bisect_right(self.forks, node)
+            first = self.forks[forks_above - 1] if forks_above else 0
+            stretches.append(by_node[first : node + 1])
+            node = self.parents[first]
+        return list(chain.from_iterable(reversed(stretches)))
 
     def _play(self, index: int) -> None:
         self.played.append(index)

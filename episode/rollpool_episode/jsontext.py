@@ -41,7 +41,7 @@ def nested_beyond(value: object, limit: int) -> bool:
 
 def may_nest_beyond(data: bytes, limit: int) -> bool:
     """A quick look that clears most documents without parsing them."""
-    return data.count(b"[") + data.count(b"{") > limit
+    return len(data) > 2 * limit and data.count(b"[") + data.count(b"{") > limit
 
 
 def differences(before: object, now: object, path: str = "") -> Iterator[str]:

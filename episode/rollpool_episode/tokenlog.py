@@ -17,12 +17,20 @@ UNKNOWN = -1
 Lookup = Callable[[int], Sampled | None]
 
 
-def pack(kind: Literal["i", "d"], numbers: Iterable[Any]) -> bytes:
+def pack(kind: Literal["i", "I", "d"], numbers: Iterable[Any]) -> bytes:
     """Little-endian. Raises TypeError or OverflowError for what is no such number."""
     packed = array(kind, numbers)
     if sys.byteorder == "big":
         packed.byteswap()
     return packed.tobytes()
+
+
+def pack_ids(ids: list[Any]) -> bytes:
+    """Raises TypeError or OverflowError for what is no id, such as a negative number."""
+    packed = pack("I", ids)
+    if not packed[ID_BYTES - 1 :: ID_BYTES].isascii():  # They are read back as signed.
+        raise OverflowError("an id does not fit in 31 bits")
+    return packed
 
 
 def unpack(kind: Literal["i", "d"], data: bytes) -> list[Any]:
@@ -39,12 +47,13 @@ def length(sampled: Sampled) -> int:
 
 def shared_tokens(one: bytes, other: bytes) -> int:
     """The length of the common start."""
+    if other.startswith(one):  # As is most often so.
+        return len(one) // ID_BYTES
     low, high = 0, min(len(one), len(other)) // ID_BYTES
-    middle = high  # Most often one extends the other.
     while low < high:
+        middle = (low + high + 1) // 2
         part = slice(low * ID_BYTES, middle * ID_BYTES)
         low, high = (middle, high) if one[part] == other[part] else (low, middle - 1)
-        middle = (low + high + 1) // 2
     return low
 
 

@@ -113,6 +113,8 @@ class Trace:
             places = [call.message for call in self.calls if call.message < len(self.messages)]
             return text_of(self.messages[max(places)]) if places else ""
         history = self._history
+        if history.last_turn and history.last_turn.reply == history.tip:
+            return text_of(history.message(history.tip))
         replies = {history.calls[index].reply for index in history.played}
         last = next((node for node in history.path(history.tip)[::-1] if node in replies), None)
         return "" if last is None else text_of(history.message(last))

@@ -18,6 +18,7 @@ from rollpool_worker.models.api import Prompt
 from rollpool_worker.models.chat_api import ChatApi
 from rollpool_worker.models.drafts import Drafter
 from rollpool_worker.models.replies import Aborted
+from rollpool_worker.tokens.echo import Echo
 from rollpool_worker.tokens.reading import read_tokens
 from rollpool_worker.tokens.storing import stored
 from support.model import with_tokens
@@ -91,6 +92,7 @@ def test_every_layout_gives_the_same_tokens(name):
         (vllm(token_ids=None), "missing_ids"),
         (vllm(token_ids=[3, -4]), "inconsistent_ids"),
         (vllm(token_ids=[3, 1 << 40]), "inconsistent_ids"),
+        (vllm(token_ids=[3, 1 << 31]), "inconsistent_ids"),
         (vllm(token_ids=[3, "4"]), "inconsistent_ids"),
         (vllm() | {"usage": {"prompt_tokens": 3}}, "inconsistent_ids"),
         (vllm(meta_info={"output_token_logprobs": [[-1, 3], [-1, 5]]}), "inconsistent_ids"),
@@ -148,6 +150,41 @@ def test_routed_experts_are_read_from_both_servers_and_must_fit():
         npy(routed)[:40],
     ):
         assert read_tokens(vllm(routed_experts=bad), None, 0, True).flaw == "bad_experts"
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_skipping_the_ids_that_a_reply_repeats_changes_nothing_that_is_read(separators):
+    chance, echo, prompt, skipped = random.Random(0), Echo(), list(range(1000)), 0
+    for turn in range(200):
+        if turn % 7 == 0:  # History is rewritten, at any distance from its end.
+            prompt[-chance.choice([1, 20, 25, 30, 900])] = chance.randrange(100_000)
+        prompt = prompt[: len(prompt) - chance.randrange(3)] + chance.choices(range(999), k=9)
+        sent = list(prompt)
+        if spoilt := turn % 5 == 0:
+            sent[chance.choice([0, 500, -1])] = chance.choice([-1, 1 << 31, 0.5, "7", [7], None])
+        data = json.dumps(vllm(sent), separators=separators).encode()
+        completion, _ = echo.decode(data, ChatApi())
+        skipped += isinstance(completion["prompt_token_ids"], bytes)
+        exact = read_tokens(completion, None, 0, False)
+        assert exact == read_tokens(json.loads(data), None, 0, False)
+        assert (exact.flaw is None) == (not spoilt)
+    assert skipped == 160
+
+
+def test_a_model_that_writes_the_name_of_the_prompts_ids_is_not_misread():
+    message = {"role": "assistant", "prompt_token_ids": list(range(1000))}
+    reply = {"choices": [{"message": message}], "prompt_token_ids": [1, 2]}
+    assert Echo().decode(json.dumps(reply).encode(), ChatApi()) == (reply, [])
+
+
+def test_paths_are_found_in_any_tree_of_messages():
+    chance, history, paths = random.Random(0), History(), {ROOT: []}
+    for node in range(200):
+        parent = chance.choice([node - 1, node - 1, chance.randrange(ROOT, node)])
+        history.apply(Node(parent, b"%d" % node))
+        paths[node] = [*paths[parent], node]
+    for node, path in paths.items():
+        assert history.path(node) == json.loads(history.conversation(node)) == path
 
 
 def test_any_tree_of_prompts_comes_back_whole_even_when_its_base_is_abandoned():

@@ -36,6 +36,7 @@ class Clock:
         self.now = 0.0
         self.loop = asyncio.get_running_loop()  # Kept, since asking for it is a system call.
         self.scopes: set[Scope] = set()
+        self.soonest = math.inf  # No scope is due before this, so most ticks look at none.
         self.load = self._earlier_load = (0.0, 0.0)  # Seconds passed, and how many were busy.
         self._cpu_s = time.process_time()
 
@@ -50,8 +51,10 @@ class Clock:
         busy = min(elapsed, max(self._cpu_s - before, elapsed - TICK_S))
         self._earlier_load, self.load = self.load, (self.load[0] + elapsed, self.load[1] + busy)
         self.now = now = self.now + min(elapsed, _MOST_PER_TICK_S)
-        for scope in [scope for scope in self.scopes if scope.at <= now]:
-            scope.expire()
+        if self.soonest <= now:
+            for scope in [scope for scope in self.scopes if scope.at <= now]:
+                scope.expire()
+            self.soonest = min([scope.at for scope in self.scopes], default=math.inf)
 
 
 class Scope:
@@ -77,11 +80,11 @@ class Scope:
         self._cancels = self._pauses = 0
         self._left = 0.0
         self._task: asyncio.Task[object] | None = None
-        self.restart(seconds)
+        self.at = clock.now + seconds + TICK_S  # The clock may be a tick behind.
 
     def restart(self, seconds: float) -> None:
         if not self._cancels:
-            self.at: float = self._clock.now + seconds + TICK_S  # The clock may be a tick behind.
+            self._move(self._clock.now + seconds + TICK_S)
 
     def spend(self, seconds: float) -> None:
         if self._cancels:
@@ -89,18 +92,20 @@ class Scope:
         if self._pauses:
             self._left -= seconds
         else:
-            self.at -= seconds
+            self._move(self.at - seconds)
 
     def due(self) -> tuple[float, int]:
         """For the board: the deadline by which a stall inside is judged, and its kind."""
         return self.at, NO_CALL
 
     def __enter__(self) -> Self:
-        task = asyncio.current_task(self._clock.loop)
+        clock = self._clock
+        task = self._task = asyncio.current_task(clock.loop)
         assert task is not None
-        self._task = task
         self._outer_cancels = task.cancelling()
-        self._clock.scopes.add(self)
+        clock.scopes.add(self)
+        if self.at < clock.soonest:
+            clock.soonest = self.at
         return self
 
     def __exit__(
@@ -133,7 +138,7 @@ class Scope:
             return
         if not self.forsaken:
             self._cancels += 1
-            self.at = self._clock.now + (_LAST_CHANCE_S if self.forsaken else _PATIENCE_S)
+            self._move(self._clock.now + (_LAST_CHANCE_S if self.forsaken else _PATIENCE_S))
             self._task.cancel()
         else:
             self.at = math.inf
@@ -148,7 +153,12 @@ class Scope:
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses and not self._cancels:
-            self.at = self._clock.now + self._left
+            self._move(self._clock.now + self._left)
+
+    def _move(self, at: float) -> None:
+        self.at = at
+        if at < self._clock.soonest:
+            self._clock.soonest = at
 
 
 class CallScope(Scope):
@@ -157,7 +167,7 @@ class CallScope(Scope):
     __slots__ = ("_stage", "keeps_processes", "place")
 
     def __init__(self, clock: Clock, seconds: float, stage: Scope, place: tuple[int, int]) -> None:
-        super().__init__(clock, seconds)
+        Scope.__init__(self, clock, seconds)
         self._stage, self.place, self.keeps_processes = stage, place, False
 
     def due(self) -> tuple[float, int]:

@@ -12,6 +12,9 @@ from rollpool_protocol.link import Dialer
 from rollpool_protocol.status import ServerStatus
 from rollpool_worker.gate import Gate
 
+# Before Python 3.12, looking up a member of an enum costs as much as a call.
+RUNNING, FINISHED, RETURNED = wire.Phase.RUNNING, wire.Phase.FINISHED, wire.Phase.RETURNED
+
 
 class Attempt:
     """One lease. Its events are kept until the broker has settled it, in case a frame is lost."""
@@ -38,7 +41,7 @@ class Attempt:
         self.homes: dict[str, object] | None = None  # Those that it is using, by route.
         self.base = self.sent = base  # Positions in the rollout's whole log.
         self.events: list[Event] = []
-        self.phase = wire.Phase.RUNNING
+        self.phase = RUNNING
         self.storing: list[tuple[int, Callable[[], object]]] = []
         self.asking: deque[Callable[[bool], object]] | None = None
         self.tokens = 0
@@ -106,9 +109,10 @@ class WorkerCore:
             self._link.send(wire.Notice(job, text, logged=True))
 
     def record(self, attempt: Attempt, event: Event) -> None:
-        if attempt.phase is wire.Phase.RUNNING:
+        if attempt.phase is RUNNING:
             attempt.events.append(event)
-            self._touch(attempt)
+            if attempt.lease not in self._changed:
+                self._touch(attempt)
 
     def end(self, attempt: Attempt, phase: wire.Phase) -> None:
         attempt.phase, attempt.outcome = phase, None
@@ -157,14 +161,14 @@ class WorkerCore:
             if lease not in self.attempts:
                 continue
             events, phase = attempt.events[attempt.sent - attempt.base :], attempt.phase
-            if attempt.storing and phase is wire.Phase.RUNNING:
+            if attempt.storing and phase is RUNNING:
                 phase = wire.Phase.CONFIRM
             start, attempt.sent = attempt.sent, attempt.sent + len(events)
             chunk = encode_chunk(events)
             progress = wire.Progress(
                 lease, start, attempt.sent, chunk, phase, attempt.outcome, attempt.digest
             )
-            if phase is wire.Phase.RETURNED and events and isinstance(events[-1], Interrupted):
+            if phase is RETURNED and events and isinstance(events[-1], Interrupted):
                 progress.reason = events[-1].reason
             self._link.send(progress)
         if self._leaving:

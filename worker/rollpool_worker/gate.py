@@ -12,6 +12,7 @@ from rollpool_protocol.wire import Policy, Weights
 class Gate:
     def __init__(self, run: str, answer: Callable[[Policy], None]) -> None:
         self.policy = Policy(run)
+        self.version = _version_of(self.policy)
         self.waiting: set[Callable[[], object]] = set()
         """Each is called, and dropped, when the policy next changes."""
         self._answer = answer
@@ -20,10 +21,6 @@ class Gate:
         # Rises by one when an update is let loose, and by two at a change that came unannounced.
         self._era = 0
         self._loose = False
-
-    @property
-    def version(self) -> int | None:
-        return None if self.policy.weights is Weights.UNKNOWN else self.policy.version
 
     def covers(self, model: str | None) -> bool:
         """Whether a job whose agent has this model is being trained."""
@@ -43,7 +40,7 @@ class Gate:
         return changes
 
     def apply(self, policy: Policy) -> None:
-        before, self.policy = self.version, policy
+        before, self.policy, self.version = self.version, policy, _version_of(policy)
         if not self._loose and self.version != before:
             self._era += 2
         self._loose &= policy.held
@@ -61,3 +58,7 @@ class Gate:
                 self._loose = True
                 self._era += 1
             self._answer(policy)
+
+
+def _version_of(policy: Policy) -> int | None:
+    return None if policy.weights is Weights.UNKNOWN else policy.version

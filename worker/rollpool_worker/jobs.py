@@ -146,6 +146,9 @@ class Jobs:
                             await toolbox.start(await invoke(taskset.toolsets), invoke)
                             shared.toolbox = toolbox
                 job.plan, job.skills = shared.plans[parcel.code], parcel.skills
+                if not (job.plan.rewards or job.plan.group_rewards or job.plan.is_foreign):
+                    text = f"{job.plan.cls.__name__} has no @rp.reward method, so every reward is 0"
+                    services.core.notify(job.id, text)
                 job.toolbox = await equip(agent, job.plan, shared.toolbox, invoke)
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
                 job.wants_runtime = vet(agent, job.plan, job.toolbox, services)

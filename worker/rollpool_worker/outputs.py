@@ -51,7 +51,12 @@ def output_of(result: object) -> Output:
 
 def within(limits: Limits, output: Output) -> Output:
     """Cut to size, and safe to encode."""
-    room, image_room = limits.tool_result_bytes, limits.request_bytes // 4
+    room = limits.tool_result_bytes
+    if len(output.parts) == 1 and output.structured is None:
+        text = output.parts[0]
+        if isinstance(text, str) and 0 < len(text) <= room and text.isascii():
+            return output
+    image_room = limits.request_bytes // 4
     parts: list[str | Picture] = []
     left_out = output.left_out
     for part in output.parts:
@@ -79,6 +84,8 @@ def within(limits: Limits, output: Output) -> Output:
 def chat_content(output: Output) -> str | list[dict[str, Any]]:
     """Plain text unless there is an image, since not every model server takes a list."""
     parts = output.parts
+    if len(parts) == 1 and isinstance(parts[0], str) and not output.left_out:
+        return parts[0]
     if output.left_out:
         parts = [*parts, f"[cut: {output.left_out:,} more characters; limit 'tool_result_bytes']"]
     texts = [part for part in parts if isinstance(part, str)]

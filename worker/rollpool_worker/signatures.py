@@ -5,7 +5,7 @@ import re
 import typing
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic
@@ -25,13 +25,19 @@ from rollpool_worker.foreign import ForeignTask
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Method:
     name: str
     function: Callable[..., Any]
     wants: dict[str, type]  # By parameter: Trace, Task, Runtime, Episode, or a State's class.
     weight: float = 1.0
     seat: str = MAIN  # Whose reward it is.
+    is_async: bool = field(init=False)
+    wants_runtime: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_async = inspect.iscoroutinefunction(self.function)
+        self.wants_runtime = any(Runtime in wanted.__mro__ for wanted in self.wants.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +57,8 @@ class Tool(Offer):
 
     def bind(self, data: bytes) -> dict[str, Any]:
         """The method's arguments, from the model's JSON. This runs the user's validators."""
-        values = self.arguments.model_validate_json(data).__dict__
-        return {parameter: values[field] for field, parameter in self.parameters.items()}
+        values = self.arguments.__pydantic_validator__.validate_json(data).__dict__
+        return {parameter: values[name] for name, parameter in self.parameters.items()}
 
 
 def chat_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -168,9 +174,9 @@ def _tool(name: str, function: Callable[..., Any], repeatable: bool) -> Tool:
     for place, parameter in enumerate(others):
         hint = Any if parameter.annotation is parameter.empty else parameter.annotation
         about = {"description": explained[parameter.name]} if parameter.name in explained else {}
-        field = pydantic.Field(alias=parameter.name, **about)  # type: ignore[call-overload]
+        alias = pydantic.Field(alias=parameter.name, **about)  # type: ignore[call-overload]
         default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"field_{place}"] = typing.Annotated[hint, field], default
+        fields[f"field_{place}"] = typing.Annotated[hint, alias], default
     try:
         config = pydantic.ConfigDict(extra="forbid")
         arguments = pydantic.create_model(name, __config__=config, **fields)
@@ -185,7 +191,7 @@ def _tool(name: str, function: Callable[..., Any], repeatable: bool) -> Tool:
         repeatable,
         Method(name, function, wants),
         arguments,
-        {field: parameter.name for field, parameter in zip(fields, others, strict=True)},
+        {key: parameter.name for key, parameter in zip(fields, others, strict=True)},
     )
 
 

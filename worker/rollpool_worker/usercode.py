@@ -36,7 +36,7 @@ class UserCode:
         """`scope` gives the deadline by which a stall in this call is judged."""
         if inspect.iscoroutinefunction(function):
             return self.marked(function(*args, **kwargs), owner, scope)
-        return self._in_thread(partial(function, *args, **kwargs), owner, scope)
+        return self.in_thread(partial(function, *args, **kwargs), owner, scope)
 
     def inline(self, owner: int, scope: Scope, function: Callable[..., T], /, *args: object) -> T:
         """For validators, which are too quick to be worth a thread."""
@@ -53,7 +53,7 @@ class UserCode:
         else:
             self._mark(LOOP, *self._caller)
 
-    async def _in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
+    async def in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
         result = await self.threads.run(call, owner, scope)
         if inspect.iscoroutine(result):  # An `async def` behind a plain decorator.
             return await self.marked(result, owner, scope)

@@ -106,7 +106,7 @@ class Worker:
         self._started += 1
         self._services.subprocesses.admit(assign.lease)
         self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
-        self._services.spawn(rollout.run(assign))
+        rollout.start(assign)
 
     def revoke(self, lease: int, hand_back: bool) -> None:
         if rollout := self._rollouts.get(lease):

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 Notes = list[str]
 
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+_EMPTY: tuple[object, ...] = (None, [], "")
 _INLINE_DATA = re.compile(rb";base64,[A-Za-z0-9+/=]{64,}")
 _BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1000
 
@@ -38,17 +39,20 @@ def canonical(message: Message) -> Message:
     """Without the empty fields that servers and SDKs add, so that an echo equals its original."""
     tidy = {"role": message["role"], "content": message.get("content")}
     for name in sorted(message):
-        if name not in tidy and (value := message[name]) not in (None, [], ""):
-            tidy[name] = value
-    if isinstance(calls := tidy.get("tool_calls"), list):
-        tidy["tool_calls"] = [_without_nulls(call) for call in calls]
+        if name not in tidy and (value := message[name]) not in _EMPTY:
+            has_calls = name == "tool_calls" and isinstance(value, list)
+            tidy[name] = list(map(_without_nulls, value)) if has_calls else value
     return tidy
 
 
 def _without_nulls(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {name: _without_nulls(value[name]) for name in sorted(value) if value[name] is not None}
+    tidy = {}
+    for name in sorted(value):
+        if (member := value[name]) is not None:
+            tidy[name] = member if type(member) is str else _without_nulls(member)
+    return tidy
 
 
 def text_part(text: str) -> Json:

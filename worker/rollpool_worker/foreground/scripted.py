@@ -16,7 +16,6 @@ from rollpool_worker.jobs import Job
 from rollpool_worker.models.api import Prompt
 from rollpool_worker.models.replies import BadReply, Reply
 from rollpool_worker.rollout.play import Play
-from rollpool_worker.runtimes.needs import wants_runtime
 
 Script = str | Message | Sequence[str | Message] | Callable[[list[Message]], Any]
 Replies = Script | Mapping[str, Script]
@@ -72,7 +71,7 @@ class Scripted(Rehearsal):
             if (method := self.job.plan.solution()) is not None:
                 if (replies := await play.call(method, play.task, play.scope)) is not None:
                     return by_seat(replies, self.job)
-                if wants_runtime(method):  # Its work lies there.
+                if method.wants_runtime:  # Its work lies there.
                     return by_seat("", self.job)
         except NotImplementedError:
             pass

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Set
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
@@ -11,6 +11,9 @@ from rollpool_episode.history import Message
 from rollpool_protocol.events import Sampled
 from rollpool_worker.dialects import form
 from rollpool_worker.dialects.form import Json, Notes, need
+
+if TYPE_CHECKING:
+    from rollpool_worker.tokens.echo import Echo
 
 MEDIA = {"image_url": "image", "input_audio": "audio", "video_url": "video", "file": "file"}
 """From the type of a content part to the word that marks its place."""
@@ -23,18 +26,20 @@ CHAT_ONLY = (
 LENGTH_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
-class Earlier(NamedTuple):
+class Earlier(msgspec.Struct):
     """The last reply in a prompt whose exact tokens are known."""
 
+    call: int
     sampled: Sampled
     messages_after: int
     lookup: tokenlog.Lookup
+    echo: "Echo"
 
     def ids(self) -> bytes:
         return tokenlog.sequence(self.sampled, self.lookup)
 
 
-class Prompt(NamedTuple):
+class Prompt(msgspec.Struct):
     bodies: list[bytes]  # Messages in chat form.
     unusual: list[int]  # The places of those that a plain chat server may not take as they are.
     earlier: Earlier | None = None

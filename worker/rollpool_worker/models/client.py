@@ -80,14 +80,10 @@ class ModelClient:
         """
         try:
             draft = self.drafter.draft(prompt, options, longest)
-            if draft.capture:
-                await draft.capture.prepare(draft)
-            return await self._complete(caller, draft)
+            if draft.capture and (preparing := draft.capture.prepare(draft)):
+                await preparing
         except Malformed as error:
-            message = f"the request cannot be put to the model's API: {error}"
-            raise Fault("model", message, "request_refused") from None
-
-    async def _complete(self, caller: Caller, draft: Draft) -> Reply:
+            raise _unsayable(error) from None
         router, tries, excused, moves = self._router, 0, 0, 0
         ticket: Ticket[_Server] | None = None
         failed = None
@@ -106,6 +102,8 @@ class ModelClient:
                     return answer
                 if not self.drafter.adapt(answer, draft):
                     self._fail(ticket, answer)
+            except Malformed as error:
+                raise _unsayable(error) from None
             except Aborted:  # The next try goes on from where this one was stopped.
                 excused, failed = excused + 1, None
             except _Setback as setback:
@@ -176,6 +174,8 @@ class ModelClient:
             raise _Setback(f"{ticket.target.url}: {error}") from None
         except BadReply as error:
             raise _Setback(f"{ticket.target.url}: {error}: {Refusal(response).words}") from None
+        if self._router.pinned is None:
+            return reply
         if reply.exact:
             self._router.insist(None if v == UNKNOWN else v for v, _ in reply.exact.versions)
         elif not ticket.steady:
@@ -231,6 +231,11 @@ class ModelClient:
             if len(secret) >= 8:  # Anything shorter is a placeholder, and may be a common word.
                 text = text.replace(secret, "[secret]")
         return text
+
+
+def _unsayable(error: Malformed) -> Fault:
+    message = f"the request cannot be put to the model's API: {error}"
+    return Fault("model", message, "request_refused")
 
 
 def _pause_s(tries: int, asked_s: float) -> float:

@@ -9,25 +9,31 @@ import base64
 import socket
 import ssl
 from collections.abc import Coroutine
-from functools import cache
-from typing import Any, NamedTuple, cast
+from functools import cache, partial
+from typing import Any, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import httptools
+import msgspec
 
 from rollpool_protocol.address import is_local
 
 CONNECT_S = 20.0
 IDLE_S = 2.0  # vLLM and SGLang close idle connections after 5 s, and losing that race costs a try.
 _MAX_HEAD_BYTES = 1 << 20
+_WORTH_COPYING_BYTES = 1 << 14  # Two pieces take longer to write than one.
 # A host that vanishes in mid-reply is noticed after about a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
-class Response(NamedTuple):
+class Response(msgspec.Struct, gc=False):
     status: int
-    headers: dict[bytes, bytes]
+    fields: dict[bytes, bytes]  # As the server spelt them.
     body: bytes
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        return _lowered(self.fields)
 
 
 class Unreachable(Exception):
@@ -45,31 +51,38 @@ class TooLarge(Exception):
 class _Connection(asyncio.Protocol):
     __slots__ = (
         "_chunks",
-        "_headers",
-        "_in_body",
+        "_fields",
         "_limit",
         "_parser",
         "_waiter",
         "idle_since",
+        "on_body",
+        "on_header",
+        "on_headers_complete",
         "received",
         "reusable",
         "transport",
     )
 
     def __init__(self) -> None:
+        self._fields: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []  # Empty until the body begins.
+        # The parser calls these, and none of them runs any Python.
+        self.on_header, self.on_body = self._fields.__setitem__, self._chunks.append
+        self.on_headers_complete = partial(self.on_body, b"")
         self._waiter: asyncio.Future[Response] | None = None
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self.reusable = True
         self.received = 0
         self.idle_since = 0.0
 
-    def send(self, request: bytes, limit: int, waiter: asyncio.Future[Response]) -> None:
+    def send(self, head: bytes, body: bytes, limit: int, waiter: asyncio.Future[Response]) -> None:
         self._waiter, self._limit = waiter, limit
-        self._headers: dict[bytes, bytes] = {}
-        self._chunks: list[bytes] = []
-        self._in_body = self.reusable = False
-        self.received = 0
-        self.transport.write(request)
+        self.reusable, self.received = False, 0
+        if len(body) < _WORTH_COPYING_BYTES:
+            self.transport.write(head + body)
+        else:
+            self.transport.writelines((head, body))
 
     def close(self) -> None:
         self.reusable = False
@@ -91,35 +104,29 @@ class _Connection(asyncio.Protocol):
                 self._fail(Broken(f"its answer is not HTTP: {data[:80]!r}"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._waiter is not None and self._in_body and exc is None:
-            framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._waiter is not None and self._chunks and exc is None:
+            framed = _lowered(self._fields).keys() & {b"content-length", b"transfer-encoding"}
             if not framed:  # Such a body ends with the connection.
                 self.on_message_complete()
         self._fail(Broken(str(exc or "it closed the connection")))
         self._parser = None  # It refers back to this object.
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
-
-    def on_headers_complete(self) -> None:
-        self._in_body = True
-
-    def on_body(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         waiter, parser = self._waiter, self._parser
         if waiter is None or parser is None:
             self.reusable = False
         elif (status := parser.get_status_code()) >= 200:
-            body, self._chunks, self._waiter = b"".join(self._chunks), [], None
+            response = Response(status, self._fields.copy(), b"".join(self._chunks))
+            self._fields.clear()
+            self._chunks.clear()
+            self._waiter = None
             self.reusable = parser.should_keep_alive()
             if waiter.done():
                 return
-            if len(body) > self._limit:
+            if len(response.body) > self._limit:
                 waiter.set_exception(TooLarge())
             else:
-                waiter.set_result(Response(status, self._headers, body))
+                waiter.set_result(response)
 
     def _fail(self, error: Exception) -> None:
         waiter, self._waiter = self._waiter, None
@@ -150,19 +157,19 @@ class Origin:
 
     def post(self, head: bytes, body: bytes, limit: int) -> Coroutine[Any, Any, Response]:
         """Cancelling closes the connection, which is what tells a server to stop generating."""
-        return self._ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body), limit)
+        return self._ask(b"%bContent-Length: %d\r\n\r\n" % (head, len(body)), body, limit)
 
     def get(self, head: bytes, limit: int) -> Coroutine[Any, Any, Response]:
-        return self._ask(head + b"\r\n", limit)
+        return self._ask(head + b"\r\n", b"", limit)
 
-    async def _ask(self, request: bytes, limit: int) -> Response:
+    async def _ask(self, head: bytes, body: bytes, limit: int) -> Response:
         connection = self._take_idle()
         while True:
             reused = connection is not None
             connection = connection or await self._connect()
             waiter: asyncio.Future[Response] = self._loop.create_future()
             try:
-                connection.send(request, limit, waiter)
+                connection.send(head, body, limit, waiter)
                 return await waiter
             except Broken:
                 if connection.received or not reused:
@@ -263,6 +270,10 @@ async def _tunnel(
 def _head(request: str, fields: dict[str, str]) -> bytes:
     lines = [f"{request} HTTP/1.1", *(f"{name}: {text}" for name, text in fields.items()), ""]
     return "\r\n".join(lines).encode()
+
+
+def _lowered(fields: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    return {name.lower(): value for name, value in fields.items()}
 
 
 def _port(url: SplitResult) -> int:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 ABORTS = ("abort", "server_interrupted")
 _MAX_TOKENS = 1 << 40
+_WORTH_SCANNING_BYTES = 4096  # Beyond this it is quicker to walk the message.
+_CONTENTS = (str, list, type(None))
 
 
 class BadReply(Exception):
@@ -81,9 +83,10 @@ def reply_of(completion: Any, data: bytes, limits: Limits, notes: Notes) -> Repl
     if not isinstance(message := choice["message"], dict):
         raise BadReply("the reply's choice is malformed")
     deep = limits.nesting
-    if jsontext.may_nest_beyond(data, deep) and jsontext.nested_beyond(message, deep):
+    suspect = len(data) > _WORTH_SCANNING_BYTES or jsontext.may_nest_beyond(data, deep)
+    if suspect and jsontext.nested_beyond(message, deep):
         raise BadReply(too_deep("the reply", limits))
-    if not isinstance(message.get("content"), str | list | None):
+    if not isinstance(message.get("content"), _CONTENTS):
         raise BadReply("the reply's content is neither text nor a list of parts")
     message["role"] = "assistant"
     if calls := message.get("tool_calls"):
@@ -91,15 +94,10 @@ def reply_of(completion: Any, data: bytes, limits: Limits, notes: Notes) -> Repl
             raise BadReply("the reply's tool calls are not a list")
         message["tool_calls"] = _tool_calls(calls)
     message = canonical(message)
-    usage = completion.get("usage")
-    return Reply(
-        message,
-        jsontext.encode(message),
-        finish_reason,
-        _count(usage, "prompt_tokens"),
-        _count(usage, "completion_tokens"),
-        tuple(notes),
-    )
+    read = written = 0
+    if isinstance(usage := completion.get("usage"), dict):
+        read, written = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
+    return Reply(message, jsontext.encode(message), finish_reason, read, written, tuple(notes))
 
 
 def _tool_calls(calls: list[Any]) -> list[dict[str, Any]]:
@@ -121,6 +119,5 @@ def _tool_calls(calls: list[Any]) -> list[dict[str, Any]]:
     return calls
 
 
-def _count(usage: object, name: str) -> int:
-    count = usage.get(name) if isinstance(usage, dict) else None
+def _count(count: object) -> int:
     return count if type(count) is int and 0 <= count < _MAX_TOKENS else 0

@@ -119,18 +119,15 @@ class Router(Generic[T]):
         """
         self._agent, self._fleet, self._gate, self._policy = agent, fleet, gate, policy
         self._make_target = target
-        self._pinned = None if policy is None else agent.policy_version
+        self.pinned = None if policy is None else agent.policy_version
         self._route, _ = route_of(agent.model, agent.base_url)
         self._own_urls = [agent.base_url] if isinstance(agent.base_url, str) else agent.base_url
         self._urls: list[str] = []
         self._targets: dict[Server, T] = {}
         self._groups: dict[str, Server] = {}
-        self._follow_policy()
-
-    @property
-    def spares(self) -> int:
+        self.spares = 0
         """How many servers a call can move on to."""
-        return len(self._targets) - 1
+        self._follow_policy()
 
     def can_leave(self, server: Server) -> bool:
         """Whether it has been given up, and another has not."""
@@ -147,7 +144,7 @@ class Router(Generic[T]):
                 await self._next_policy()
                 caller.attempt.held_s += time.monotonic() - held_at
                 continue
-            if self._pinned is not None:
+            if self.pinned is not None:
                 self._insist_in_advance()
             server = self._choose(caller, avoid) if self.spares else next(iter(self._targets))
             was_healthy = server.healthy
@@ -171,7 +168,7 @@ class Router(Generic[T]):
 
     def insist(self, versions: Iterable[int | None]) -> None:
         """Raises Fault if the agent asks for one version, and any of these is another."""
-        if (pinned := self._pinned) is not None:
+        if (pinned := self.pinned) is not None:
             for version in versions:
                 if version != pinned:
                     found = "an unknown version" if version is None else f"version {version}"
@@ -202,6 +199,7 @@ class Router(Generic[T]):
         if urls != self._urls:
             self._urls = urls
             self._targets = {self._fleet.server(url): self._make_target(url) for url in urls}
+            self.spares = len(self._targets) - 1
             self._groups = {id: s for id, s in self._groups.items() if s in self._targets}
             for server in self._targets:
                 if agent.adaptive_concurrency and server.limiter is None:

@@ -46,12 +46,12 @@ async def call_model(
             raise play.end(Halt(reason))
         await budget.next_release()
 
-    if (index := recorder.replay(prompt, checksum, helper)) is not None:
+    if history.earlier_calls and (index := recorder.replay(prompt, checksum, helper)) is not None:
         _spend(play, claim, history.calls[index])
         return index, history.message(history.calls[index].reply)
     recorder.require_nothing_owed()
 
-    scope, started = play.scope, time.monotonic()
+    asked, scope, started = recorder.prompt(prompt), play.scope, time.monotonic()
     longest = budget.longest_reply() if budget.has_tokens else None
     budget.running.append(claim)
     scope.pause()
@@ -60,7 +60,7 @@ async def call_model(
         whole.model_s -= 0.0 if whole.calling else started
         whole.calling += 1
     try:
-        reply = await job.model.complete(play, recorder.prompt(prompt), options, longest)
+        reply = await job.model.complete(play, asked, options, longest)
     except Fault as fault:
         # A first prompt that does not fit is no doing of the policy's, so it stays an error.
         if fault.failure.code == "context" and history.last_turn and not helper:
@@ -84,9 +84,9 @@ async def call_model(
         tuple(dict.fromkeys(notes + reply.notes)) if notes else reply.notes,
         helper,
         play.trainable and (not helper or job.agent.train_helpers),
-        None if reply.exact is None else recorder.sampled(prompt, reply.exact),
+        None if reply.exact is None else recorder.sampled(asked, reply.exact),
     )
-    index = recorder.call(call)
+    index = recorder.call(call, reply.exact)
     _spend(play, claim, call)
     return index, reply.message
 

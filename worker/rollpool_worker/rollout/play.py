@@ -22,7 +22,6 @@ from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.jobs import Job
 from rollpool_worker.rollout.budget import Budget
 from rollpool_worker.rollout.recorder import Recorder
-from rollpool_worker.runtimes.needs import wants_runtime
 from rollpool_worker.services import Services
 from rollpool_worker.signatures import Method
 
@@ -139,13 +138,15 @@ class Play:
     def call(
         self, method: Method, target: object, scope: Scope, given: dict[str, Any] | None = None
     ) -> Awaitable[Any]:
-        if (self.tenancy is None or not self.tenancy.is_open) and wants_runtime(method):
+        if method.wants_runtime and (self.tenancy is None or not self.tenancy.is_open):
             return self._open_and_call(method, target, scope, given)
-        arguments = self.arguments(method)
-        if given:
-            arguments.update(given)
-        lease = self.attempt.lease
-        return self.services.user.call(lease, scope, method.function, target, **arguments)
+        arguments = given or {}
+        if method.wants:
+            arguments = self.arguments(method) | arguments
+        user, lease = self.services.user, self.attempt.lease
+        if method.is_async:
+            return user.marked(method.function(target, **arguments), lease, scope)
+        return user.in_thread(partial(method.function, target, **arguments), lease, scope)
 
     async def open_runtime(self) -> Runtime:
         """Started when first asked for, and stopped at teardown. Raises Fault."""

@@ -1,11 +1,12 @@
 """Writing a rollout's log, and finding in it what earlier attempts already did."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from rollpool_episode.history import History
 from rollpool_episode.settings import Limits, over_limit
 from rollpool_protocol.events import (
+    ROOT,
     Call,
     Event,
     Node,
@@ -18,18 +19,21 @@ from rollpool_protocol.events import (
 from rollpool_worker.faults import Fault
 from rollpool_worker.models.api import Earlier, Prompt
 from rollpool_worker.models.chat_api import is_unusual
+from rollpool_worker.tokens.echo import Echo
+from rollpool_worker.tokens.reading import Exact
+from rollpool_worker.tokens.storing import stored
 
-if TYPE_CHECKING:
-    from rollpool_worker.tokens.reading import Exact
-
+E = TypeVar("E", bound=Event)
 _EVENT_BYTES = 64  # Allowed for each event, besides its message.
 
 
 class Recorder:
     __slots__ = (
+        "_echo",
         "_emit",
+        "_forks",
+        "_last_prompt",
         "_limits",
-        "_nodes",
         "_runs",
         "_sampled",
         "_size",
@@ -44,19 +48,21 @@ class Recorder:
     def __init__(self, log: list[bytes], limits: Limits, emit: Callable[[Event], None]) -> None:
         self.history = history = History(decode_log(log)) if log else History()
         self._emit, self._limits = emit, limits
-        self._size = sum(map(len, log))
-        self._nodes: dict[tuple[int, bytes], int] = {}
+        self._size = 0
+        self._echo: Echo | None = None
+        self._forks: dict[tuple[int, bytes], int] = {}  # By parent and message.
         self._runs: dict[tuple[int, int], int] = {}
         self._unplayed: dict[tuple[int, int, bool], list[int]] = {}
         self._sampled: dict[int, int] = {}  # From a reply to this attempt's call with its tokens.
+        self._last_prompt: dict[int, bytes] = {}  # The latest such call, with its prompt's ids.
         self._unusual: set[int] = set()
         self.earlier_nodes, self.earlier_runs = len(history.parents), len(history.tool_runs)
         self.owed: set[tuple[int, int]] = set()
         """Unrepeatable tool calls of earlier attempts, which this one has not come to yet."""
         if log:
             history.begin_attempt()
-            keys = zip(history.parents, history.bodies, strict=True)
-            self._nodes = {key: node for node, key in enumerate(keys)}
+            self._size = sum(map(len, log))
+            self._forks = {(history.parents[n], history.bodies[n]): n for n in history.forks}
             self._unusual = {node for node, body in enumerate(history.bodies) if is_unusual(body)}
             self._runs = {(run.call, run.position): n for n, run in enumerate(history.tool_runs)}
             self.owed = {(intent.call, intent.position) for intent in history.intents}
@@ -68,63 +74,68 @@ class Recorder:
         self, parent: int, body: bytes, tool_run: int | None = None, helper: bool = False
     ) -> int:
         """The node for a message, which is logged only the first time it follows this parent."""
-        history = self.history
-        node = self._nodes.get((parent, body))
-        if node is None:
-            event = Node(parent, body if tool_run is None else tool_run, helper)
-            self._add(event, len(body) if tool_run is None else 0)
-            node = self._nodes[parent, body] = len(history.parents) - 1
-            if is_unusual(body):
-                self._unusual.add(node)
-        elif history.tip == parent and not helper:
+        history, node = self.history, parent + 1
+        if node == len(history.parents):  # The newest node has no child yet.
+            return self._add_node(parent, body, tool_run, helper)
+        if history.parents[node] != parent or history.bodies[node] != body:
+            if (fork := self._forks.get((parent, body))) is None:
+                fork = self._forks[parent, body] = self._add_node(parent, body, tool_run, helper)
+                return fork
+            node = fork
+        if history.tip == parent and not helper:
             history.tip = node
         return node
 
     def prompt(self, node: int) -> Prompt:
-        path, bodies, unusual = self.history.path(node), self.history.bodies, self._unusual
-        places = [place for place, step in enumerate(path) if step in unusual] if unusual else []
-        earlier = None
-        if self._sampled and (found := self._last_sampled(path)):
+        history, unusual = self.history, self._unusual
+        prompt = Prompt(history.bodies_to(node), [])
+        if unusual:
+            prompt.unusual = [n for n, step in enumerate(history.path(node)) if step in unusual]
+        if self._sampled and (found := self._last_sampled(node)):
             index, messages_after = found
-            if sampled := self._tokens_of(index):
-                earlier = Earlier(sampled, messages_after, self._tokens_of)
-        return Prompt([bodies[step] for step in path], places, earlier)
+            if sampled := history.calls[index].sampled:
+                self._echo = self._echo or Echo()
+                prompt.earlier = Earlier(
+                    index, sampled, messages_after, self._tokens_of, self._echo
+                )
+        return prompt
 
-    def sampled(self, prompt: int, exact: "Exact") -> Sampled:
+    def sampled(self, prompt: Prompt, exact: Exact) -> Sampled:
         """A reply's tokens for the log. A rewritten history is most like the latest call's."""
-        from rollpool_worker.tokens.storing import stored
-
-        found = self._last_sampled(self.history.path(prompt))
-        candidates = [*(found or ())[:1], *self.history.played[-1:]]
-        return stored(exact, dict.fromkeys(candidates), self._tokens_of)
+        candidates = self.history.played[-1:]
+        if prompt.earlier is not None and prompt.earlier.call not in candidates:
+            candidates.insert(0, prompt.earlier.call)
+        return stored(exact, candidates, self._tokens_of, self._last_prompt)
 
     def replay(self, prompt: int, options: int, helper: bool) -> int | None:
         """The next recorded call with this very request, if there is one."""
         if not (calls := self._unplayed.get((prompt, options, helper))):
             return None
-        self._add(Replayed(calls[0]))
+        self.history.apply(self._log(Replayed(calls[0])))
         if (call := self.history.calls[calls[0]]).sampled:
             self._sampled[call.reply] = calls[0]
         return calls.pop(0)
 
-    def call(self, call: Call) -> int:
+    def call(self, call: Call, exact: Exact | None = None) -> int:
+        """`exact` is what `call.sampled` was made from."""
         if (tokens := call.sampled) is None:
-            self._add(call)
-        else:
-            size = len(tokens.added) + len(tokens.ids) + len(tokens.logprobs)
-            self._add(call, size + (len(tokens.experts.rows) if tokens.experts else 0))
-            self._sampled[call.reply] = len(self.history.calls) - 1
-        return len(self.history.calls) - 1
+            return self.history.add_call(self._log(call))
+        size = len(tokens.added) + len(tokens.ids) + len(tokens.logprobs)
+        self._log(call, size + (len(tokens.experts.rows) if tokens.experts else 0))
+        index = self._sampled[call.reply] = self.history.add_call(call)
+        self._last_prompt = {index: exact.prompt} if exact else {}
+        return index
 
     def recorded_run(self, call: int, position: int) -> int | None:
         return self._runs.get((call, position))
 
     def intend(self, call: int, position: int) -> None:
-        self._add(ToolIntent(call, position))
+        self.history.apply(self._log(ToolIntent(call, position)))
 
     def tool_run(self, run: ToolRun) -> int:
-        self._add(run, len(run.body))
-        index = self._runs[run.call, run.position] = len(self.history.tool_runs) - 1
+        runs = self.history.tool_runs
+        runs.append(self._log(run, len(run.body)))
+        index = self._runs[run.call, run.position] = len(runs) - 1
         return index
 
     def require_nothing_owed(self) -> None:
@@ -137,20 +148,29 @@ class Recorder:
                 "unrepeatable",
             )
 
-    def _last_sampled(self, path: list[int]) -> tuple[int, int] | None:
-        """The call that made the last reply on a path, and how many messages follow that."""
-        for after, node in enumerate(reversed(path)):
-            if node in self._sampled:
-                return self._sampled[node], after
-        return None
+    def _add_node(self, parent: int, body: bytes, tool_run: int | None, helper: bool) -> int:
+        event = Node(parent, body if tool_run is None else tool_run, helper)
+        node = self.history.add_node(self._log(event, len(body) if tool_run is None else 0))
+        if is_unusual(body):
+            self._unusual.add(node)
+        return node
+
+    def _last_sampled(self, node: int) -> tuple[int, int] | None:
+        """The call that made the last reply down to a node, and how many messages follow that."""
+        after = 0
+        while node not in self._sampled:
+            if node == ROOT:
+                return None
+            node, after = self.history.parents[node], after + 1
+        return self._sampled[node], after
 
     def _tokens_of(self, call: int) -> Sampled | None:
         return self.history.calls[call].sampled
 
-    def _add(self, event: Event, size: int = 0) -> None:
+    def _log(self, event: E, size: int = 0) -> E:
         size += self._size + _EVENT_BYTES
         if size > self._limits.trace_bytes:
             raise Fault("harness", over_limit("the trace", size, self._limits, "trace_bytes"))
         self._size = size
-        self.history.apply(event)
         self._emit(event)
+        return event

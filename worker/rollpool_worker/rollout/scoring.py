@@ -1,5 +1,6 @@
 """Rewards and metrics. A grader that gives no number is an error, never a zero."""
 
+import inspect
 import math
 import reprlib
 from typing import Any, cast
@@ -42,6 +43,11 @@ async def _measure(play: Play, method: Method, metrics: dict[str, float]) -> flo
         raise Fault("scoring", f"{method.name}: {user_traceback(error)}") from None
     number = value if type(value) is float else _number(value)
     if not math.isfinite(number):
+        if inspect.iscoroutine(value):
+            value.close()
+            raise Fault(
+                "scoring", f"{method.name} returned a coroutine. Put 'await' before that call"
+            )
         shown = encodable(reprlib.repr(value))
         raise Fault("scoring", f"{method.name} returned {shown}, which is not a finite number")
     # A grader marks an answer that it could not check in time.

@@ -16,7 +16,7 @@ from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import ErrorKind, Failure, Interrupted, Outcome
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Expired, Scope, seconds_since
-from rollpool_worker.core import Attempt
+from rollpool_worker.core import FINISHED, RETURNED, RUNNING, Attempt
 from rollpool_worker.faults import Fault, Halt
 from rollpool_worker.foreign import ForeignTask
 from rollpool_worker.harnesses.choice import run_harness
@@ -48,6 +48,7 @@ class Rollout:
         "_scope",
         "_services",
         "_set_up",
+        "_task",
     )
 
     def __init__(
@@ -63,6 +64,10 @@ class Rollout:
     @property
     def stage(self) -> str:
         return stage_of(self._play)
+
+    def start(self, assign: wire.Assign) -> None:
+        # Not through the loop's factory, which is for the tasks of users' code.
+        self._task = asyncio.Task(self.run(assign), loop=self._services.clock.loop)
 
     def cancel(self) -> None:
         self._revoke(Outcome("cancelled", "cancelled"))
@@ -165,7 +170,8 @@ class Rollout:
         plan, scope, lease = self._job.plan, play.scope, self._attempt.lease
         user = self._services.user
         play.begin(user.inline(lease, scope, decode_task, plan.cls, play.wire.row))
-        scope.restart(play.timeout("setup"))  # The task's own timeouts are known only now.
+        if play.task.timeouts:  # Known only now.
+            scope.restart(play.timeout("setup"))
         if self._job.seats:
             play.seats()
         if play.task.sandbox is not None:
@@ -209,7 +215,7 @@ class Rollout:
 
     async def _foretell(self, play: Play, outcome: Outcome) -> None:
         """So that a teardown which takes the worker with it does not take the outcome too."""
-        if self._revoked is None and self._attempt.phase is wire.Phase.RUNNING:
+        if self._revoked is None and self._attempt.phase is RUNNING:
             self._attempt.digest = digest(outcome, play)
             self._services.core.foretell(self._attempt, _completed(outcome, play))
             with contextlib.suppress(Expired), Scope(self._services.clock, _FORETELL_S) as scope:
@@ -239,14 +245,14 @@ class Rollout:
 
     def _finish(self, ending: Outcome | Interrupted, teardown_s: float = 0.0) -> None:
         core, attempt = self._services.core, self._attempt
-        if attempt.phase is not wire.Phase.RUNNING:
+        if attempt.phase is not RUNNING:
             return
         if isinstance(ending, Outcome):
             if self._play is not None:
                 ending = _completed(ending, self._play)
             attempt.digest = digest(ending, self._play, teardown_s)
         core.record(attempt, ending)
-        core.end(attempt, wire.Phase.FINISHED if type(ending) is Outcome else wire.Phase.RETURNED)
+        core.end(attempt, FINISHED if type(ending) is Outcome else RETURNED)
         self._play = None
         self._job.let_go()
         self._on_end(attempt.lease)
@@ -272,7 +278,8 @@ async def _rollout(play: Play) -> None:
         raise play.ending or play.last_refusal or error from error.__cause__
     if ending := play.ending or play.last_refusal:
         raise ending
-    await check_stops(play)
+    if play.job.plan.stops:
+        await check_stops(play)
     if (last := play.recorder.history.last_turn) and last.finish_reason == "length":
         play.stop_reason = "length"
 

@@ -1,22 +1,15 @@
 """What can be told of a job's runtime before any rollout starts. Loads little unless it must."""
 
 from rollpool_episode.agent import Agent
-from rollpool_episode.runtime import Runtime, Sandbox
+from rollpool_episode.runtime import Sandbox
 from rollpool_worker.services import Services
-from rollpool_worker.signatures import Method, TaskPlan, Tool
+from rollpool_worker.signatures import TaskPlan, Tool
 from rollpool_worker.toolbox import Toolbox
-
-
-def wants_runtime(method: Method) -> bool:
-    for wanted in method.wants.values():  # noqa: SIM110 (a generator would slow every call)
-        if Runtime in wanted.__mro__:
-            return True
-    return False
 
 
 def tools_want_runtime(toolbox: Toolbox) -> bool:
     tools = (mounted.tool for mounted in toolbox.tools.values())
-    return any(isinstance(tool, Tool) and wants_runtime(tool.method) for tool in tools)
+    return any(isinstance(tool, Tool) and tool.method.wants_runtime for tool in tools)
 
 
 def vet(agent: Agent, plan: TaskPlan, toolbox: Toolbox, services: Services) -> bool:
@@ -31,4 +24,4 @@ def vet(agent: Agent, plan: TaskPlan, toolbox: Toolbox, services: Services) -> b
         choose(agent, asked, services.site)
     hooks = plan.setup, plan.finalize, plan.teardown
     methods = [*filter(None, hooks), *plan.rewards, *plan.metrics, *plan.stops]
-    return tools_want_runtime(toolbox) or any(map(wants_runtime, methods))
+    return tools_want_runtime(toolbox) or any(method.wants_runtime for method in methods)

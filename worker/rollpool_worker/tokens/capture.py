@@ -1,7 +1,7 @@
 """One model call with exact tokens, through as many aborts as it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Protocol
 
 from rollpool_episode import jsontext, tokenlog
@@ -50,8 +50,9 @@ class Capture(ABC):
         self._fragment: Exact | None = None  # What was sampled before the last abort.
         self._aborts = self._straddles = 0
 
-    async def prepare(self, draft: "Draft") -> None:  # noqa: B027
+    def prepare(self, draft: "Draft") -> Awaitable[None] | None:
         """Do what must not hold up the event loop."""
+        return None
 
     def body(self, draft: "Draft", notes: Notes) -> bytes:
         settings = draft.settings
@@ -67,7 +68,8 @@ class Capture(ABC):
 
     def read(self, draft: "Draft", data: bytes, limits: Limits, lease: Lease) -> Reply:
         """Raises BadReply, or Aborted if the call has to be made again."""
-        completion, notes = decode_reply(data, self._api)
+        earlier = draft.prompt.earlier
+        completion, notes = (earlier.echo.decode if earlier else decode_reply)(data, self._api)
         choice, finish_reason = first_choice(completion)
         aborted = finish_reason in ABORTS
         version = lease.version_of(aborted)
@@ -93,7 +95,9 @@ class Capture(ABC):
             raise Aborted("weights changed")
 
         choice["message"], choice["finish_reason"] = self._message(draft, exact, choice)
-        reply = reply_of(completion, data, limits, notes + self._remarks(exact))
+        if self._aborts or self._straddles or exact.flaw:
+            notes += self._remarks(exact)
+        reply = reply_of(completion, data, limits, notes)
         if before or not (reply.prompt_tokens and reply.completion_tokens):
             reply.prompt_tokens = len(exact.prompt) // ID_BYTES
             reply.completion_tokens = exact.count

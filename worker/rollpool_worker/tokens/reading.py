@@ -4,29 +4,31 @@ import base64
 import io
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from rollpool_episode import tokenlog
 from rollpool_episode.tokenlog import ID_BYTES, UNKNOWN
 from rollpool_protocol.events import Experts, Flaw, LogprobKind
 from rollpool_worker.dialects.form import Json
 
+_NUMBERS = (float, int)
 _PLACEHOLDER = -9999.0  # What vLLM writes for minus infinity.
 _ROUNDING = 1e-3  # How far above zero a logprob may come out in half precision.
+_NO_VERSION = "neither the server nor the pool knows the policy version"
 _NUMBERED = re.compile(r"(?:v|version|step)?[-_]?([0-9]{1,18})")
 _SPELT_ID = re.compile(r"token_id:([0-9]{1,10})")
 
 
-@dataclass(slots=True)
-class Exact:
+class Exact(msgspec.Struct, gc=False):
     """A reply's tokens, packed as in `Sampled`, with the whole prompt."""
 
     prompt: bytes = b""
     ids: bytes = b""
     logprobs: bytes = b""
     logprobs_taken: LogprobKind | None = None
-    versions: list[tuple[int, int]] = field(default_factory=list)
+    versions: list[tuple[int, int]] = []
     experts: Experts | None = None
     temperature: float | None = None
     framing: int = 0
@@ -47,26 +49,30 @@ def read_tokens(
 ) -> Exact:
     """`sent` is the prompt, if it went as ids. `version` stands where the server names none."""
     choice, exact = completion["choices"][0], Exact()
-    meta = _object(choice, "meta_info") or _object(completion, "metadata")
-    extras = _object(completion, "sglext")
+    meta = _object(choice.get("meta_info")) or _object(completion.get("metadata"))
+    extras = _object(completion.get("sglext"))
     named, values = _logprob_entries(choice, meta)
 
-    prompt = _first(choice.get("prompt_token_ids"), completion.get("prompt_token_ids"))
-    prompt = _ids(_first(prompt, extras.get("input_ids")), exact)
-    if sent is not None and prompt not in (b"", sent):
+    prompt = choice.get("prompt_token_ids"), completion.get("prompt_token_ids")
+    prompt_ids = _ids(_first(*prompt, extras.get("input_ids")), exact)
+    if sent is not None and prompt_ids not in (b"", sent):
         exact.spoil("inconsistent_ids", "the server changed the prompt's ids")
-    exact.prompt = prompt or sent or b""
-    ids = _first(choice.get("token_ids"), choice.get("response_token_ids"))
-    ids = _first(ids, extras.get("output_ids"), named)
+    exact.prompt = prompt_ids or sent or b""
+    ids = _first(
+        choice.get("token_ids"), choice.get("response_token_ids"), extras.get("output_ids"), named
+    )
     exact.ids = _ids(ids, exact)
+    count = exact.count
     if not exact.prompt:
         exact.spoil("missing_ids", "the server gave no prompt ids (set the tokenizer to send ids)")
-    if not exact.ids:
+    if not count:
         exact.spoil("missing_ids", "the server gave no ids of sampled tokens")
     if named is not None and named != ids:
         exact.spoil("inconsistent_ids", "the logprobs are of other tokens than those sampled")
-    _check_usage(_object(completion, "usage"), exact)
-    _read_logprobs(values, exact)
+    usage = _object(completion.get("usage"))
+    _check_count(usage, "prompt_tokens", len(exact.prompt) // ID_BYTES, exact)
+    _check_count(usage, "completion_tokens", count, exact)
+    _read_logprobs(values, count, exact)
 
     is_sglang = "response_token_ids" in choice or "weight_version" in meta or bool(extras)
     tempered = is_sglang or completion.get("logprobs_mode") == "processed_logprobs"
@@ -74,17 +80,21 @@ def read_tokens(
     if wants_experts:
         places = (choice, meta, extras)
         _read_experts(_first(*[place.get("routed_experts") for place in places]), exact)
-    spans = choice.get("weight_versions") or meta.get("weight_versions")
-    if not spans and version is not None:
+    if spans := choice.get("weight_versions") or meta.get("weight_versions"):
+        _read_versions(spans, version, exact)
+        return exact
+    if version is not None and "weight_version" in meta:
         # This names the last token's weights only, so it stands only if no update came between.
-        version = _first(_number(meta.get("weight_version")), version)
-    _read_versions(spans, version, exact)
+        version = _first(_number(meta["weight_version"]), version)
+    if version is None:
+        exact.spoil("unknown_version", _NO_VERSION)
+    exact.versions = [(UNKNOWN if version is None else version, count)]
     return exact
 
 
 def _logprob_entries(choice: Json, meta: Json) -> tuple[list[Any] | None, list[Any] | None]:
     """The ids that the entries name, if all do, and their values."""
-    given = _object(choice, "logprobs")
+    given = _object(choice.get("logprobs"))
     named: list[Any] = []
     try:
         if entries := meta.get("output_token_logprobs"):
@@ -101,37 +111,38 @@ def _logprob_entries(choice: Json, meta: Json) -> tuple[list[Any] | None, list[A
 
 
 def _entry_id(entry: Json) -> object:
+    if (id := entry.get("token_id")) is not None or (id := entry.get("id")) is not None:
+        return id
     spelt = _SPELT_ID.fullmatch(str(entry.get("token")))
-    return _first(entry.get("token_id"), entry.get("id"), spelt and int(spelt[1]))
+    return spelt and int(spelt[1])
 
 
 def _ids(given: Any, exact: Exact) -> bytes:
-    if given is None:
-        return b""
     try:
-        if isinstance(given, list) and min(given, default=0) >= 0:
-            return tokenlog.pack("i", given)
+        if isinstance(given, list):
+            return tokenlog.pack_ids(given)
     except (TypeError, OverflowError):
         pass
-    exact.spoil("inconsistent_ids", "the server gave something else than token ids")
+    if isinstance(given, bytes):  # From an `Echo`.
+        return given
+    if given is not None:
+        exact.spoil("inconsistent_ids", "the server gave something else than token ids")
     return b""
 
 
-def _check_usage(usage: Json, exact: Exact) -> None:
-    for name, ids in (("prompt_tokens", exact.prompt), ("completion_tokens", exact.ids)):
-        counted, given = usage.get(name), len(ids) // ID_BYTES
-        if type(counted) is int and counted and counted != given:
-            exact.spoil("inconsistent_ids", f"the server counts {counted} {name}, and gave {given}")
+def _check_count(usage: Json, name: str, given: int, exact: Exact) -> None:
+    if (counted := usage.get(name)) != given and type(counted) is int and counted:
+        exact.spoil("inconsistent_ids", f"the server counts {counted} {name}, and gave {given}")
 
 
-def _read_logprobs(values: list[Any] | None, exact: Exact) -> None:
+def _read_logprobs(values: list[Any] | None, count: int, exact: Exact) -> None:
     if values is None:
         exact.spoil("bad_logprobs", "the server gave no logprobs")
         return
-    if len(values) != exact.count:
-        exact.spoil("bad_logprobs", f"the server gave {len(values)} logprobs for {exact.count} ids")
+    if len(values) != count:
+        exact.spoil("bad_logprobs", f"the server gave {len(values)} logprobs for {count} ids")
     for place, value in enumerate(values):
-        if type(value) not in (float, int) or not _PLACEHOLDER < value <= _ROUNDING:
+        if type(value) not in _NUMBERS or not _PLACEHOLDER < value <= _ROUNDING:
             shown = value if type(value) is float else "no number"
             exact.spoil("bad_logprobs", f"the logprob of sampled token {place} is {shown}")
             values[place] = math.nan
@@ -139,7 +150,7 @@ def _read_logprobs(values: list[Any] | None, exact: Exact) -> None:
 
 
 def _read_versions(spans: Any, fallback: int | None, exact: Exact) -> None:
-    labelled = _labels(spans, exact.count) if spans else [(None, exact.count)]
+    labelled = _labels(spans, exact.count)
     # Two labels show a change of weights, which the pool's own version cannot place.
     if fallback is None or len({str(label) for label, _ in labelled}) > 1:
         fallback = UNKNOWN
@@ -148,7 +159,7 @@ def _read_versions(spans: Any, fallback: int | None, exact: Exact) -> None:
         exact.versions = [(UNKNOWN, exact.count)]
         exact.spoil("unknown_version", "the server's weight_versions do not cover the reply")
     elif any(version == UNKNOWN for version, _ in exact.versions):
-        exact.spoil("unknown_version", "neither the server nor the pool knows the policy version")
+        exact.spoil("unknown_version", _NO_VERSION)
 
 
 def _labels(spans: Any, total: int) -> list[tuple[object, int]]:
@@ -192,10 +203,12 @@ def _read_experts(encoded: Any, exact: Exact) -> None:
         exact.spoil("bad_experts", f"the routed experts are not an array of {rows} rows")
 
 
-def _object(owner: Json, name: str) -> Json:
-    value = owner.get(name)
+def _object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
 def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+    for value in values:
+        if value is not None:
+            return value
+    return None

@@ -1,6 +1,6 @@
 """A reply's tokens as the log keeps them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rollpool_episode import tokenlog
 from rollpool_episode.tokenlog import ID_BYTES
@@ -8,13 +8,21 @@ from rollpool_protocol.events import NO_CALL, Experts, Sampled
 from rollpool_worker.tokens.reading import Exact
 
 
-def stored(exact: Exact, candidates: Iterable[int], lookup: tokenlog.Lookup) -> Sampled:
-    """With the prompt as what it adds to the candidate that it shares the most with."""
+def stored(
+    exact: Exact,
+    candidates: Iterable[int],
+    lookup: tokenlog.Lookup,
+    prompts: Mapping[int, bytes] = {},
+) -> Sampled:
+    """With the prompt as what it adds to the candidate that it shares the most with.
+
+    `prompts` are those that are at hand, by call, and need not be put together from the log.
+    """
     base, shared, earlier = NO_CALL, 0, None
     for index in candidates:
-        if (call := lookup(index)) is not None and tokenlog.length(call) > shared:
-            common = tokenlog.shared_tokens(tokenlog.sequence(call, lookup), exact.prompt)
-            if common > shared:
+        if (call := lookup(index)) is not None:
+            ids = prompts[index] + call.ids if index in prompts else tokenlog.sequence(call, lookup)
+            if (common := tokenlog.shared_tokens(ids, exact.prompt)) > shared:
                 base, shared, earlier = index, common, call
     experts = exact.experts
     if experts and earlier and earlier.experts and earlier.experts.shape == experts.shape:

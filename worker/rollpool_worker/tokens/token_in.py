@@ -52,6 +52,7 @@ class TokenInCapture(Capture):
     def __init__(self, api: Api, tokens: Tokens, notify: Callable[[str], None]) -> None:
         super().__init__(api, tokens, notify)
         self._prompt: list[int] = []
+        self._packed = b""
         self._tools: list[Json] = []
         self._framing = 0
 
@@ -82,6 +83,7 @@ class TokenInCapture(Capture):
 
         try:
             self._prompt, extended = await rendering.off_loop(render)
+            self._packed = tokenlog.pack_ids(self._prompt)
         except Exception as error:  # A template is a program, and can raise anything.
             raise Malformed(f"its chat template refused the messages: {error}") from None
         if earlier and not extended:
@@ -92,10 +94,13 @@ class TokenInCapture(Capture):
         settings["stop_token_ids"] = own + [n for n in self._renderer.stop_ids if n not in own]
 
     def _sent(self) -> bytes:
-        return tokenlog.pack("i", self._prompt) + (self._fragment.ids if self._fragment else b"")
+        return self._packed + (self._fragment.ids if self._fragment else b"")
 
     def _body(self, draft: "Draft", settings: Json, notes: Notes) -> bytes:
-        return jsontext.encode(settings | {"prompt": tokenlog.unpack("i", self._sent())})
+        ids = self._prompt
+        if self._fragment:
+            ids = ids + tokenlog.unpack("i", self._fragment.ids)
+        return jsontext.encode(settings | {"prompt": ids})
 
     def _message(self, draft: "Draft", exact: Exact, choice: Json) -> tuple[Message, object]:
         exact.framing, finish_reason = self._framing, choice.get("finish_reason") or "stop"
