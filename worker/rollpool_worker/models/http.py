@@ -16,7 +16,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import httptools
 import msgspec
 
-from rollpool_protocol.address import is_local
+from rollpool_protocol.address import is_loopback
 
 CONNECT_S = 20.0
 IDLE_S = 2.0  # vLLM and SGLang close idle connections after 5 s, and losing that race costs a try.
@@ -227,7 +227,7 @@ class Origin:
             _Connection, url.hostname or "", _port(url), ssl=tls
         )
         sock = transport.get_extra_info("socket")
-        if sock is not None and not _is_loopback(url):
+        if sock is not None and not is_loopback(url.hostname):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _KEEPALIVE.items():
                 if hasattr(socket, name):
@@ -280,12 +280,8 @@ def _port(url: SplitResult) -> int:
     return url.port or (443 if url.scheme == "https" else 80)
 
 
-def _is_loopback(url: SplitResult) -> bool:
-    return url.hostname == "localhost" or is_local(f"tcp://{url.hostname}:0")
-
-
 def _proxy_for(url: SplitResult) -> SplitResult | None:
-    if _is_loopback(url):
+    if is_loopback(url.hostname):
         return None
     import urllib.request
 
