@@ -1,66 +1,82 @@
-"""Compare rollpool with verifiers and with bare aiohttp, and print the result as Markdown.
+"""Compare rollpool with its peers and its targets, and print the result as Markdown.
 
     python bench/compare.py
+    python bench/compare.py --sections single tools --systems rollpool floor
 
-A short sweep finds the concurrency at which each system uses the least CPU. Then the systems take
-turns, each run in a fresh process, so that a change in the machine's load falls on all of them.
+In each round every section runs once and the systems take turns, each in a fresh process, so that a
+change in the machine's speed falls on all of them. Exits with 1 if a measurement failed.
 """
 
+import argparse
 import os
 import platform
 import sys
-from collections import defaultdict
+import time
+from pathlib import Path
 
 import launch
-from report import CROWDED, ROOMY, Results, report
+from report import report
+from results import Results
+from sections import SECTIONS
+from session import Session
 
-# Rising, because a process that has once held many connections stays slower.
-SWEEP = {"rollpool": (64, 256, 1024), "verifiers": (2, 8, 32), "floor": (16, 64, 256)}
-TIMED = ("single", "tools")
 
-
-def main() -> None:
-    parser = launch.parser_with_shared_flags(__doc__)
-    parser.add_argument("--repeats", type=launch.positive, default=3, help="(default: 3)")
-    parser.add_argument("--systems", nargs="+", choices=launch.SYSTEMS, default=launch.SYSTEMS)
-    args = parser.parse_args()
-    load_before = os.getloadavg()[0]
-
-    # The sweep also compiles each system's bytecode, so no reported start pays for that.
-    best = {}
-    for workload in TIMED:
-        for system in args.systems:
-            print(f"sweep: {system}, {workload}", file=sys.stderr)
-            swept = launch.measure(system, workload, SWEEP[system], args.seconds / 2, args.workers)
-            best[system, workload] = int(min(swept, key=lambda run: run["cpu_ms"])["concurrency"])
-
-    results: Results = defaultdict(list)
-    for repeat in range(1, args.repeats + 1):
-        for workload in (*TIMED, "inflight"):
-            for system in args.systems:
-                if workload == "inflight" and system != "rollpool" and repeat > 1:
-                    continue  # Memory hardly varies, and this is the peer's slowest run by far.
-                print(f"round {repeat} of {args.repeats}: {system}, {workload}", file=sys.stderr)
-                level = best.get((system, workload), CROWDED)
-                results[system, workload] += launch.measure(
-                    system, workload, [level], args.seconds, args.workers
-                )
-        if "rollpool" in args.systems:
-            print(f"round {repeat} of {args.repeats}: rollpool, crowding", file=sys.stderr)
-            roomy, crowded = launch.measure(
-                "rollpool", "single", [ROOMY, CROWDED], args.seconds, args.workers
-            )
-            results["rollpool", "crowding"].append({"ratio": crowded["cpu_ms"] / roomy["cpu_ms"]})
-
-    print(report(results))
-    print(
-        f"\nMedian (lowest to highest) of {args.repeats} runs of {args.seconds:g} s; "
-        "a lone figure is from one run. "
-        f"rollpool has {args.workers} workers. Python {platform.python_version()} on "
+def _run(args: argparse.Namespace, results: Results) -> None:
+    results.add(
+        note=f"Figures are the median (and range) of the rounds, from {args.seconds:g} s "
+        f"timings. rollpool has {args.workers} workers. Python {platform.python_version()} on "
         f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, shared with the model. "
-        f"Load average {load_before:.1f} before and {os.getloadavg()[0]:.1f} after."
+        f"The load average was {os.getloadavg()[0]:.1f} at the start."
     )
+    session = Session(results, {"rollpool", *args.systems}, args.seconds, args.workers)
+    began = time.monotonic()
+    for session.round in range(1, args.rounds + 1):
+        for name in args.sections:
+            SECTIONS[name](session)
+        spent_s = time.monotonic() - began
+        if spent_s + (spent_s - session.once_s) / session.round > args.minutes * 60:
+            break
+    results.add(note=f"{session.round} of {args.rounds} rounds ran, in {spent_s / 60:.1f} minutes.")
+
+
+def main() -> int:
+    parser = launch.parser_with_shared_flags(__doc__)
+    add = parser.add_argument
+    add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    add(
+        "--systems",
+        nargs="+",
+        choices=launch.SYSTEMS,
+        default=launch.SYSTEMS,
+        help="to compare with",
+    )
+    add("--rounds", type=launch.positive, default=3, help="(default: 3)")
+    add(
+        "--minutes",
+        type=float,
+        default=15,
+        help="start no round that would end later (default: 15)",
+    )
+    add("--out", type=Path, help="a new file for the raw results (default: under runs/)")
+    add("--report", type=Path, metavar="FILE", help="measure nothing, and report on raw results")
+    args = parser.parse_args()
+
+    if args.report:
+        if not args.report.is_file():
+            parser.error(f"{args.report} is not a file")
+        results = Results.read(args.report)
+    else:
+        results = Results(args.out or Path(time.strftime("runs/bench-%Y%m%d-%H%M%S.jsonl")))
+        if results.path.exists():
+            parser.error(f"{results.path} exists. Name a new file, or read that one with --report.")
+        results.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            _run(args, results)
+        except KeyboardInterrupt:
+            results.add(failure="the run was interrupted")
+    print(report(results))
+    return int(bool(results.failures))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,10 +1,8 @@
 """rollpool, as a user would run it: a pool with its own broker and workers."""
 
 import itertools
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import psutil
 
@@ -12,7 +10,7 @@ import meter
 import rollpool as rp
 from journalled import Relay, journalled_pool
 from system import Figures, Job, System, require_full
-from workloads import score, stored_value
+from workloads import PROGRAM, score, stored_value
 
 _CAPACITY = 8192  # The default would keep two workers from holding 10,000 rollouts.
 
@@ -59,13 +57,12 @@ class Rollpool(System):
         self._taskset = Questions(
             prompt=work.prompt, answer=job.answer, tools=work.turns > 1, padding=work.result_bytes
         )
-        program = [sys.executable, "-IS", str(Path(__file__).with_name("program.py"))]
         self._agent = rp.Agent(
             model="mock",
             base_url=job.base_url,
             max_turns=2 * work.turns,
             tokens=work.tokens,
-            harness=rp.Command(program) if work.outside else "tools",
+            harness=rp.Command(PROGRAM) if work.outside else "tools",
         )
 
     async def rollout(self) -> float:

@@ -24,7 +24,7 @@ from rollpool.bench.model import reply_text, simulated_model
 from rollpool_protocol.process import raise_file_limit
 from system import Figures, Job, Measure
 from usage import kill_descendants
-from workloads import ANSWER, WORKLOADS
+from workloads import ANSWER, WORKLOADS, Workload
 
 HERE = Path(__file__).resolve().parent
 NEVER_MS = 3_600_000
@@ -55,13 +55,16 @@ class Failed(Exception):
     """A measurement gave no figures."""
 
 
+def environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | _OFFLINE
+
+
 def run(command: Sequence[str | Path], limit_s: float, **variables: str) -> str:
     """Run a command in a clean environment, and return its standard output."""
-    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     raise_file_limit()
     with (
         tempfile.TemporaryFile("w+") as output,
-        subprocess.Popen(command, env=inherited | _OFFLINE | variables, stdout=output) as child,
+        subprocess.Popen(command, env=environment() | variables, stdout=output) as child,
     ):
         try:
             status = child.wait(limit_s)
@@ -79,7 +82,10 @@ def run(command: Sequence[str | Path], limit_s: float, **variables: str) -> str:
 
 def measure(system: str, job: Job) -> list[Figures]:
     """One set of figures for each of the job's levels, all from the same process."""
-    python, work = python_for(system), job.workload
+    work = job.workload
+    if not _can_play(system, work):
+        raise Failed("its driver does not play this workload")
+    python = python_for(system)
     latency_ms = NEVER_MS if job.measure == "weight" else job.latency_ms
     with (
         simulated_model(latency_ms, reply_tokens=work.reply_tokens) as model,
@@ -94,6 +100,12 @@ def measure(system: str, job: Job) -> list[Figures]:
         run([python, driver, encode(job).decode(), result], limit_s, TMPDIR=folder, HOME=folder)
         figures: list[Figures] = json.loads(result.read_text())
     return figures
+
+
+def _can_play(system: str, work: Workload) -> bool:
+    if system.startswith("verifiers") and (work.tokens or work.result_bytes):
+        return False
+    return not work.outside or system in ("rollpool", "verifiers")
 
 
 def positive(text: str) -> int:

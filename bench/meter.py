@@ -72,7 +72,7 @@ class Meter:
         few = await self._timed(lambda: play(count))
         many = await self._timed(lambda: play(10 * count))
         return many | {
-            "time_growth": many["wall_s"] / few["wall_s"],
+            "cpu_growth": 10 * many["cpu_ms"] / few["cpu_ms"],
             "memory_growth": many["memory_mb"] / few["memory_mb"],
         }
 

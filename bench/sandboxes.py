@@ -92,7 +92,7 @@ def main() -> int:
         "median_setup_s": statistics.median(trace.timing["setup"] for trace in traces),
         "left_behind": left,
     }
-    print(json.dumps(report, indent=2))
+    print(json.dumps(report))
     if failed:
         print(f"the first failure: {failed[0]}", file=sys.stderr)
     return int(bool(failed) or any(left.values()))

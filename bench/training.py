@@ -7,11 +7,12 @@ episodes whose mean length is within 5% of the true mean.
 
 import argparse
 import itertools
+import json
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import rollpool as rp
 from launch import positive
@@ -95,13 +96,22 @@ def main() -> None:
     parser.add_argument("--token-ms", type=float, default=2, help="one token in one slot")
     parser.add_argument("--train-s", type=float, default=2.5, help="one training step")
     parser.add_argument("--update-ms", type=float, default=20, help="loading new weights")
+    parser.add_argument("--json", action="store_true", help="print the figures and no verdict")
     args = parser.parse_args()
+
+    runs = ((0, max(1, args.steps // 3)), (2, args.steps))
+    if args.json:
+        for max_staleness, steps in runs:
+            result = _train(args, max_staleness, steps)
+            more = {"max_staleness": max_staleness, "idle_percent": 100 * (1 - result.busy)}
+            print(json.dumps(asdict(result) | more))
+        return
 
     truth = true_mean(_MEDIAN_TOKENS)
     print(f"true mean length {truth:.1f} tokens")
     print("max_staleness  steps/hour  slots busy  mean length  episodes  dropped  most stale")
     results = []
-    for max_staleness, steps in ((0, max(1, args.steps // 3)), (2, args.steps)):
+    for max_staleness, steps in runs:
         results.append(r := _train(args, max_staleness, steps))
         print(
             f"{max_staleness:>13}  {r.steps_per_hour:>10.0f}  {r.busy:>10.1%}  "

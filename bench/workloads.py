@@ -1,12 +1,15 @@
 """The work that every system is given, and the check that it was really done."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 QUESTION = "What is six times seven?"
 ANSWER = "42"
+PROGRAM = [sys.executable, "-IS", str(Path(__file__).with_name("program.py"))]
 
 _LINE = '\nA line of "output", as a tool might print'.ljust(100, ".")
 
