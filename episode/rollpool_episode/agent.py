@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from urllib.parse import urlsplit
 
@@ -15,6 +15,7 @@ from rollpool_episode.harness import Harness
 from rollpool_episode.jsontext import nested_beyond
 from rollpool_episode.runtime import Runtime, Sandbox
 from rollpool_episode.settings import Count, Limits, Seconds, Timed, Tokens
+from rollpool_episode.spelling import nearest
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.status import server_name
 from rollpool_protocol.text import encodable
@@ -28,6 +29,7 @@ _NOT_SAMPLING = {
     "stream": "replies are recorded whole",
     "n": "ask for more rollouts instead",
 }
+USUAL_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "reasoning_effort")
 OPERATIONAL = (
     "base_url",
     "api_key_env",
@@ -79,6 +81,15 @@ class Agent(BaseModel):
     limits: dict[str, int] = {}
     policy_version: Annotated[int, Field(ge=0, strict=True)] | None = None
     adaptive_concurrency: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, fields: object) -> object:
+        for name in fields if isinstance(fields, dict) else ():
+            if name not in cls.model_fields:
+                advice = _advice(str(name), cls.model_fields)
+                raise ValueError(f"an agent has no field {name!r}.{advice}")
+        return fields
 
     @field_validator("base_url")
     @classmethod
@@ -175,6 +186,14 @@ class Agent(BaseModel):
         except UsageError as error:
             raise ValueError(str(error)) from None
         return self
+
+
+def _advice(name: str, fields: Collection[str]) -> str:
+    if name in USUAL_SAMPLING:
+        return f" Give it in sampling, as in sampling={{{name!r}: ...}}."
+    if name == "api_key":
+        return " Put the key in OPENAI_API_KEY, or in a variable that api_key_env names."
+    return nearest(name, fields) or f" Its fields are: {', '.join(fields)}."
 
 
 def public_fields(agent: Agent) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """Packing a taskset and an agent for the workers, and a task as its row."""
 
 import hashlib
+import itertools
 import platform
+from typing import get_args
 
 import msgspec
 
 from rollpool_episode import installed, jsontext, sources
 from rollpool_episode.agent import Agent, public_fields
 from rollpool_episode.folders import Skill, read_skills
+from rollpool_episode.marks import Role, marked
 from rollpool_episode.pickling import Bindings, Pickler, Unpickler
 from rollpool_episode.runtime import Sandbox
 from rollpool_episode.seating import seats_of
 from rollpool_episode.secrecy import spells_out_secrets
 from rollpool_episode.settings import Tokens
 from rollpool_episode.task import Task, Taskset, taskset_name
+from rollpool_episode.toolset import Toolset
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
 
@@ -49,6 +53,7 @@ def pack(
     taskset: Taskset[Task], task_class: type[Task], agent: Agent, bindings: Bindings | None = None
 ) -> Parcel:
     """`bindings` is filled with the variables that the parcel depends on."""
+    _check_marks(type(taskset), task_class)
     name, roots = taskset_name(taskset), sources.local_roots()
     bindings = bindings or Bindings()
     pickler = Pickler(bindings)
@@ -100,6 +105,17 @@ def pack(
         seats=seats,
         packages=installed.survey(bindings.imports, local, own),
     )
+
+
+def _check_marks(*classes: type) -> None:
+    """A reward on a taskset, or a tool on a task, would be passed over in silence."""
+    for cls, role in itertools.product(classes, get_args(Role)):
+        home = Toolset if role == "tool" else Task
+        if not issubclass(cls, home) and (found := marked(cls, role)):
+            raise UsageError(
+                f"{found[0][1].__qualname__} would never be called: "
+                f"@rp.{role} goes on a method of an rp.{home.__name__}."
+            )
 
 
 def unpack_code(parcel: Parcel) -> tuple[Taskset[Task], type[Task]]:

@@ -27,11 +27,11 @@ from rollpool.bench.sweep import sweep
 from rollpool.cli import benchtable
 from rollpool.cli.flags import Flags, Pairs
 from rollpool.cli.runner import plan_for, unused_folder
-from rollpool.cli.tasksets import nearest
 from rollpool.cli.wording import one_line, rate
 from rollpool.client.drawing import draw
 from rollpool.client.plan import Plan
 from rollpool_episode.errors import user_traceback
+from rollpool_episode.spelling import nearest
 from rollpool_episode.task import Task, taskset_name
 from rollpool_protocol.errors import PoolError, UsageError
 from rollpool_worker.node.resources import cpu_limit

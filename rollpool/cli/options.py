@@ -92,7 +92,15 @@ class Recorded(click.Command):
     """A command whose flags `typed(ctx)` gives as they were written, before click converts them."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        parsed, extra, _ = self.make_parser(ctx).parse_args(list(args))
+        try:
+            parsed, extra, _ = self.make_parser(ctx).parse_args(list(args))
+        except click.NoSuchOption as error:
+            from rollpool_episode.agent import USUAL_SAMPLING
+
+            name = error.option_name.lstrip("-").replace("-", "_")
+            if name in USUAL_SAMPLING and any(param.name == "sampling" for param in self.params):
+                raise UsageError(f"give {error.option_name} as --sampling {name}=VALUE.") from None
+            raise
         given = {k: v for k, v in parsed.items() if isinstance(v, str | list | bool)}
         ctx.meta[__name__] = [given]
         if "config" in given and "help" not in given and not extra:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from rollpool.cli import options
-from rollpool.cli.tasksets import import_file, import_module, nearest
+from rollpool.cli.tasksets import import_file, import_module
 from rollpool_episode.agent import Agent
 from rollpool_episode.command import Command, split
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.runtime import Sandbox
+from rollpool_episode.spelling import nearest
 from rollpool_protocol.errors import UsageError
 
 T = TypeVar("T")

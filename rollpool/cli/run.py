@@ -70,8 +70,8 @@ _COUNT = click.IntRange(1)
     "--agent",
     "others",
     "FIELD=VALUE",
-    "Another setting of the agent: api, max_input_tokens, max_output_tokens, max_total_tokens, "
-    "replay, train_helpers or session_header.",
+    "Another field of the agent: adaptive_concurrency, api, max_input_tokens, max_output_tokens, "
+    "max_total_tokens, policy_version, replay, session_header, tokens or train_helpers.",
 )
 @pairs_option(
     "--timeout",

@@ -142,6 +142,8 @@ class Summary:
         return [_row(name, text) for name, text in rows.items()]
 
     def bottleneck(self, concurrency: int | None) -> Bottleneck | None:
+        if not self.statuses["ok"]:  # The errors are what to mend, and their times mislead.
+            return None
         return diagnose(list(self._spans), concurrency, whole=len(self._spans) < _JUDGED_ROLLOUTS)
 
     def closing_lines(self, found: Bottleneck | None, folder: Path) -> list[str]:

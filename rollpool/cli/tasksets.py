@@ -1,12 +1,11 @@
 """From TASKSET and `--set` to a taskset."""
 
-import difflib
 import importlib
 import importlib.util
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from rollpool.tasksets import BUILT_IN
 from rollpool_episode.agent import Agent
 from rollpool_episode.errors import complaints, user_traceback
 from rollpool_episode.selection import Selection
+from rollpool_episode.spelling import nearest
 from rollpool_episode.task import Task, Taskset
 from rollpool_protocol.errors import UsageError
 
@@ -41,7 +41,12 @@ def resolve(
     cls, implied = _locate(name)
     given = {key.partition(".")[0] for key in settings}
     for seat, field in cls.model_fields.items():
-        if stand_in and field.annotation is Agent and field.is_required() and seat not in given:
+        if field.annotation is Agent and field.is_required() and seat not in given:
+            if not stand_in:
+                raise UsageError(
+                    f"{cls.__name__} needs a model for its seat {seat!r}. "
+                    f"Add --set {seat}.model=NAME --set {seat}.base_url=URL."
+                )
             implied |= {f"{seat}.{key}": value for key, value in stand_in.items()}
     return _configure(cls, implied | settings)
 
@@ -219,8 +224,3 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
                 )
         branch[last] = values[key]
     return tree
-
-
-def nearest(word: str, known: Collection[str]) -> str:
-    matches = difflib.get_close_matches(word, known, n=1)
-    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -12,6 +12,8 @@ WRONG = {
     "rum": "No such command",
     "run arithmetic": "--model",
     f"{RUN} --concurency=3": "--concurrency",
+    f"{RUN} --top-p=0.9": "--sampling top_p=VALUE",
+    "run wiki-search --model=m --base-url=URL": "--set judge.model=NAME",
     f"{RUN} -n0": "--tasks",
     f"{RUN} -n{HUGE}": "tasks must be",
     f"{RUN} -rmany": "--rollouts",

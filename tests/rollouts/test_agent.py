@@ -28,7 +28,10 @@ URL = "http://127.0.0.1:1/v1"
         ({"timeouts": {"setup": 0}}, "greater than 0"),
         ({"limits": {"bytes": 1}}, "task_bytes"),
         ({"limits": {"model_tries": 0}}, "greater than 0"),
-        ({"max_turn": 1}, "max_turn"),
+        ({"max_turn": 1}, "Did you mean 'max_turns'"),
+        ({"temperature": 1}, "Give it in sampling"),
+        ({"api_key": "hunter2"}, "api_key_env"),
+        ({"colour": 1}, "Its fields are: model, "),
     ],
 )
 def test_a_wrong_setting_is_named_without_showing_a_secret(fields, words):
