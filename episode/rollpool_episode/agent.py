@@ -205,6 +205,31 @@ def public_fields(agent: Agent) -> dict[str, Any]:
     return fields | {"harness": _name(agent.harness), "runtime": _name(agent.runtime)}
 
 
+def chosen_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """The public fields that shape a trace, less defaults: a field added later changes nothing."""
+    chosen = _less_defaults(Agent, {k: v for k, v in fields.items() if k not in OPERATIONAL})
+    if isinstance(tokens := chosen.get("tokens"), dict):
+        chosen["tokens"] = _less_defaults(Tokens, tokens)
+    return chosen
+
+
+def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """Fields that an earlier release stored. One that is newer than them had its default then."""
+    fields = {k: v for k, v in _defaults(Agent).items() if k not in OPERATIONAL} | stored
+    if isinstance(tokens := fields["tokens"], dict):
+        fields["tokens"] = _defaults(Tokens) | tokens
+    return fields
+
+
+def _defaults(cls: type[BaseModel]) -> dict[str, Any]:
+    return {name: f.default for name, f in cls.model_fields.items() if not f.is_required()}
+
+
+def _less_defaults(cls: type[BaseModel], fields: dict[str, Any]) -> dict[str, Any]:
+    defaults = _defaults(cls)
+    return {k: v for k, v in fields.items() if k not in defaults or v != defaults[k]}
+
+
 def route_of(model: str, base_url: str | list[str]) -> tuple[str, list[str]]:
     """A name for a model on these servers, and the servers' own names. Neither holds a secret."""
     urls = [base_url] if isinstance(base_url, str) else base_url

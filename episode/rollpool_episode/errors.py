@@ -18,6 +18,10 @@ class InfrastructureError(Exception):
     """
 
 
+def later_format(what: str, version: int, latest: int) -> str:
+    return f"{what} has format {version}, and this release reads up to {latest}. Upgrade rollpool."
+
+
 def describe(error: BaseException) -> str:
     """One line for an exception, even one whose `__str__` fails."""
     try:

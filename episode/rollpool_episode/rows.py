@@ -2,7 +2,8 @@
 
 import dataclasses
 import weakref
-from typing import Any
+import zlib
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
@@ -13,7 +14,16 @@ from rollpool_episode.settings import Limits, over_limit, too_deep
 from rollpool_episode.task import Task
 from rollpool_protocol.errors import UsageError
 
-_has_sets: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+RESERVED = "rollpool_"
+"""Starts the name of every field that a later release adds to a task. Its default must be None."""
+
+
+class _Shape(NamedTuple):
+    has_sets: bool
+    later_fields: list[str]
+
+
+_shapes: weakref.WeakKeyDictionary[type, _Shape] = weakref.WeakKeyDictionary()
 
 
 def encode_task(task: Task, limits: Limits) -> bytes:
@@ -47,17 +57,33 @@ def decode_task(cls: type[Task], row: bytes) -> Task:
 
 
 def dump_task(task: Task) -> bytes:
-    """The same bytes in every process, since a task is recognised by them."""
+    """The same bytes in every process and every release, since a task is recognised by them."""
     cls = type(task)
+    has_sets, later = _shapes.get(cls) or _shape_of(cls)
+    unused = {name for name in later if getattr(task, name) is None} if later else None
     serializer = cls.__pydantic_serializer__
-    row = serializer.to_json(task, by_alias=False, round_trip=True)
-    if (has_sets := _has_sets.get(cls)) is None:
-        schema = repr(cls.__pydantic_core_schema__)
-        has_sets = _has_sets[cls] = "'set'" in schema or "'frozenset'" in schema
+    row = serializer.to_json(task, exclude=unused, by_alias=False, round_trip=True)
     if not has_sets:
         return row
-    fields = serializer.to_python(task, by_alias=False, round_trip=True)
+    fields = serializer.to_python(task, exclude=unused, by_alias=False, round_trip=True)
     return to_json(_with_sets_sorted(from_json(row), fields), inf_nan_mode="constants")
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a saved task is known by, so that its class may gain optional fields."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def task_checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(jsontext.encode(without_nulls(fields)))
+
+
+def _shape_of(cls: type[Task]) -> _Shape:
+    cls.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
+    schema, fields = repr(cls.__pydantic_core_schema__), cls.model_fields
+    later = [name for name in fields if name.startswith(RESERVED) and fields[name].default is None]
+    shape = _shapes[cls] = _Shape("'set'" in schema or "'frozenset'" in schema, later)
+    return shape
 
 
 def _with_sets_sorted(plain: Any, original: Any) -> Any:

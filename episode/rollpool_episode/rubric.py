@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rollpool_episode.errors import later_format
 
 FORMAT = 1
 _CONFIG = ConfigDict(frozen=True, extra="forbid", defer_build=True, str_strip_whitespace=True)
@@ -35,7 +37,7 @@ class Rubric(BaseModel):
 
     model_config = _CONFIG
 
-    format: int = FORMAT
+    format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     criteria: list[Criterion]
 
     @model_validator(mode="before")
@@ -43,14 +45,11 @@ class Rubric(BaseModel):
     def _from_file_or_list(cls, value: object) -> object:
         if isinstance(value, str | os.PathLike):
             value = _read(Path(value))
+        # Before its other fields, which a later format may have changed.
+        version = value.get("format") if isinstance(value, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise ValueError(later_format("this rubric", version, FORMAT))
         return {"criteria": value} if isinstance(value, list | tuple) else value
-
-    @field_validator("format")
-    @classmethod
-    def _check_format(cls, value: int) -> int:
-        if value != FORMAT:
-            raise ValueError(f"this release reads rubrics of format {FORMAT}, not {value}")
-        return value
 
     @model_validator(mode="after")
     def _check_criteria(self) -> Self:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, get_arg
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import to_jsonable_python
 
-from rollpool_episode.agent import OPERATIONAL, Agent, public_fields
+from rollpool_episode.agent import Agent, chosen_fields, public_fields
 from rollpool_episode.marks import pin_annotations
 from rollpool_episode.runtime import Sandbox
 from rollpool_episode.settings import Seconds, Timed
@@ -21,7 +21,7 @@ class Task(BaseModel):
 
     It may define `setup`, `play` (to drive the exchange itself), `finalize` (after the agent stops,
     before scoring) and `teardown` (last, however the rollout ends), each `def` or `async def`.
-    Its fields travel to a worker as JSON.
+    Its fields travel to a worker as JSON. Names that start with `rollpool_` are reserved.
     """
 
     model_config = ConfigDict(
@@ -139,19 +139,28 @@ class Taskset(_Source[TaskT]):
 
 def public_settings(taskset: Taskset[Task]) -> dict[str, Any]:
     """Its fields as JSON that is the same in every process. Any other value counts by its type."""
-
-    def plain(value: object) -> Any:
-        if _holds_agent(value):
-            return _without_secrets(value, plain)
-        if isinstance(value, set | frozenset):
-            return sorted(map(plain, value), key=repr)
-        name = getattr(value, "__qualname__", type(value).__qualname__)
-        return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: f"<{name}>")
-
-    settings = {name: plain(getattr(taskset, name)) for name in type(taskset).model_fields}
+    settings = {name: _plain(getattr(taskset, name)) for name in type(taskset).model_fields}
     if selections := getattr(taskset.load, "settings", None):
-        settings["select"] = plain(selections())
+        settings["select"] = _plain(selections())
     return settings
+
+
+def settings_with_defaults(stored: dict[str, Any], taskset: Taskset[Task]) -> dict[str, Any]:
+    """Settings that were stored earlier. One that the class has gained since had its default."""
+    return stored | {
+        name: _plain(field.get_default(call_default_factory=True, validated_data=dict(taskset)))
+        for name, field in type(taskset).model_fields.items()
+        if name not in stored and not field.is_required()
+    }
+
+
+def _plain(value: object) -> Any:
+    if _holds_agent(value):
+        return _without_secrets(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=repr)
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: f"<{name}>")
 
 
 def _holds_agent(value: object) -> bool:
@@ -162,15 +171,11 @@ def _holds_agent(value: object) -> bool:
     return isinstance(value, list | tuple) and any(map(_holds_agent, value))
 
 
-def _without_secrets(value: Any, plain: Callable[[object], Any]) -> Any:
-    if isinstance(value, Agent):
-        # Defaults are left out, so that a release which adds a field changes no settings.
-        fields = public_fields(value).items()
-        defaults = {name: field.default for name, field in type(value).model_fields.items()}
-        return {k: plain(v) for k, v in fields if k not in OPERATIONAL and v != defaults[k]}
+def _without_secrets(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    return {str(key): plain(item) for key, item in dict(value).items()}
+        return list(map(_plain, value))
+    fields = chosen_fields(public_fields(value)) if isinstance(value, Agent) else dict(value)
+    return {str(key): _plain(item) for key, item in fields.items()}
 
 
 def taskset_name(taskset: Taskset[Task]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from rollpool_episode import jsontext, tokenrecord
+from rollpool_episode.errors import later_format
 from rollpool_episode.history import Message
 from rollpool_episode.trace import FORMAT, Labels, Trace
 from rollpool_episode.transcript import BranchMessage, CallRecord, Recovery, Transcript, Usage
@@ -88,10 +89,8 @@ def scan(path: Path) -> Iterator[tuple[Trace, bytes]]:
                 continue
             try:
                 if (version := _decode_version(line).format) > FORMAT:
-                    raise UsageError(
-                        f"{path}, line {number}: this trace has format {version}, and this "
-                        f"release reads up to {FORMAT}. Upgrade rollpool."
-                    )
+                    what = f"{path}, line {number}: this trace"
+                    raise UsageError(later_format(what, version, FORMAT))
                 trace = _from_line(_decode_line(line))
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 if raw.endswith(b"\n") or isinstance(error, msgspec.ValidationError):

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from rollpool.batching.settings import Settings, Source
 from rollpool.batching.state import Progress, Spot, State
 from rollpool.client.feed import Load, Packer
 from rollpool.client.packages import Package
-from rollpool_episode import jsontext
+from rollpool_episode.rows import task_checksum
 from rollpool_protocol.errors import UsageError
 
 # Tasks of unknown number may never end, so they are shuffled in blocks.
@@ -56,7 +55,8 @@ def _pile(settings: Settings, number: int, progress: Progress, load: Load) -> It
             if before is None and (epoch, place) <= drawn:
                 continue
             row = packer.row(task)
-            spot = Spot(epoch, place, _checksum(row))
+            fields = from_json(row) if isinstance(row, bytes) else {}
+            spot = Spot(epoch, place, task_checksum(fields))
             if before not in (None, spot):
                 raise _changed(source, f"task {index} is not the one that it was")
             if before is None or before in owed:
@@ -83,12 +83,6 @@ def _order(settings: Settings, source: Source, epoch: int, load: Load) -> Iterab
     size = _ENDLESS_BLOCK if source.taskset.endless else _BLOCK
     while block := list(itertools.islice(numbered, None if isinstance(tasks, Sized) else size)):
         yield from sorted(block, key=rank)
-
-
-def _checksum(row: bytes | UsageError) -> int:
-    """Without null fields, which is how a field that a later release adds to `Task` starts."""
-    fields = from_json(row) if isinstance(row, bytes) else {}
-    return zlib.crc32(jsontext.encode({name: v for name, v in fields.items() if v is not None}))
 
 
 def _changed(source: Source, how: str) -> UsageError:

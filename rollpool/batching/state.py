@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rollpool.batching.settings import Settings
+from rollpool_episode.errors import later_format
 from rollpool_protocol.errors import UsageError
 
 FORMAT = 1
@@ -66,10 +67,7 @@ def read_state(stored: Mapping[str, Any], settings: Settings) -> State:
     """Raises UsageError. The weights and the sizes of batches may have changed since."""
     try:
         if (format := msgspec.convert(stored, _Versioned).format) > FORMAT:
-            raise UsageError(
-                f"this state has format {format}, and this release reads up to {FORMAT}. "
-                "Upgrade rollpool."
-            )
+            raise UsageError(later_format("this state", format, FORMAT))
         state = msgspec.convert(stored, State)
     except msgspec.ValidationError as error:
         raise UsageError(f"this is not what state_dict() returned: {error}") from None

@@ -14,6 +14,7 @@ import click
 from rollpool.cli import options
 from rollpool.cli.run import run
 from rollpool.cli.tasksets import nearest
+from rollpool_episode.errors import later_format
 from rollpool_protocol.errors import UsageError
 
 Typed = dict[str, Any]
@@ -37,8 +38,10 @@ def read(name: str | Path, given: Typed, command: click.Command = run) -> list[T
     table = _load(path := Path(name))
     params = {key_of(param): param for param in [*run.params, *command.params]}
     version, folder, entries = (table.pop(key, None) for key in _OWN_KEYS)
-    if version is not None and (type(version) is not int or version > FORMAT):
-        raise UsageError(f"{path} has format {version!r}, and this release reads up to {FORMAT}.")
+    if version is not None and type(version) is not int:
+        raise UsageError(f"{path}: format must be a whole number, such as {FORMAT}.")
+    if version is not None and version > FORMAT:
+        raise UsageError(later_format(str(path), version, FORMAT))
     base = path.parent / str(folder or "")
     if isinstance(table.get("taskset"), list) and entries is None:
         entries = table.pop("taskset")

@@ -4,7 +4,6 @@ import fcntl
 import os
 import secrets
 import shutil
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +17,9 @@ from rollpool.cli.summary import Summary
 from rollpool.client.bookmarks import describe_changes
 from rollpool.client.stream import STOPS_THE_RUN
 from rollpool_episode import jsontext
-from rollpool_episode.rows import dump_task
-from rollpool_episode.task import Task
+from rollpool_episode.errors import later_format
+from rollpool_episode.rows import dump_task, task_checksum
+from rollpool_episode.task import Task, Taskset
 from rollpool_episode.trace import Trace
 from rollpool_episode.tracefile import TRACES_FILE, encode_line, scan
 from rollpool_protocol.errors import PoolError, UsageError
@@ -31,8 +31,11 @@ _NEVER_BEGUN = (*STOPS_THE_RUN, "unreachable")
 _WAY_OUT = "Choose another --out, or pass --accept-changes to mix the two."
 
 
-class _Manifest(msgspec.Struct, omit_defaults=True):
+class _Versioned(msgspec.Struct):
     format: int
+
+
+class _Manifest(_Versioned, omit_defaults=True):
     id_prefix: str
     settings: dict[str, Any]
     whole_groups: bool = False
@@ -43,6 +46,7 @@ class RunFolder:
         self,
         path: Path,
         settings: dict[str, Any],
+        taskset: Taskset[Task],
         tasks: int | None,
         rerun_errors: bool,
         accept_changes: bool,
@@ -58,7 +62,7 @@ class RunFolder:
             self._lock = os.open(path, os.O_RDONLY)
             with suppress(OSError):  # Some network file systems have no locks.
                 self._take_lock()
-            self._manifest = self._agree_on(settings)
+            self._manifest = self._agree_on(settings, taskset)
             self.id_prefix = self._manifest.id_prefix
             if self._traces.exists():
                 _replace(self._traces, self._keep(tasks, rerun_errors))
@@ -84,7 +88,7 @@ class RunFolder:
         before = self._done[task_index, rollout_index]
         if before is None or self._accept_changes:
             return True
-        if before != _checksum(from_json(dump_task(task))):
+        if before != task_checksum(from_json(dump_task(task))):
             raise UsageError(
                 f"task {task_index} is not the one that {self.path} holds a trace of: the data, or "
                 f"its order, has changed. {_WAY_OUT}"
@@ -125,20 +129,21 @@ class RunFolder:
         except BlockingIOError:
             raise UsageError(f"another run is writing to {self.path}. Wait for it.") from None
 
-    def _agree_on(self, settings: dict[str, Any]) -> _Manifest:
+    def _agree_on(self, settings: dict[str, Any], taskset: Taskset[Task]) -> _Manifest:
         path = self.path / _MANIFEST_FILE
         manifest = _Manifest(FORMAT, secrets.token_hex(4), settings)
         if self._traces.exists() and self._traces.stat().st_size:
             try:
-                stored = msgspec.json.decode(path.read_text("utf-8-sig", "replace"), type=_Manifest)
+                text = path.read_text("utf-8-sig", "replace")
+                if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+                    raise UsageError(later_format(str(path), version, FORMAT))
+                stored = msgspec.json.decode(text, type=_Manifest)
             except (FileNotFoundError, msgspec.DecodeError):
                 raise UsageError(
                     f"{self.path} has traces, and no readable run.json that says how they were "
                     "made. Choose another --out."
                 ) from None
-            if stored.format > FORMAT:
-                raise UsageError(f"{path} is from a later release. Upgrade rollpool.")
-            changes = describe_changes(stored.settings, settings)
+            changes = describe_changes(stored.settings, settings, taskset)
             if changes and not self._accept_changes:
                 raise UsageError(f"{self.path} was made with other settings: {changes}. {_WAY_OUT}")
             manifest.id_prefix, manifest.whole_groups = stored.id_prefix, stored.whole_groups
@@ -156,7 +161,7 @@ class RunFolder:
         for trace, line in scan(self._traces):
             again = not stands(trace) or trace.task_index in partial
             if not again or (tasks is not None and trace.task_index >= tasks):
-                checksum = _checksum(trace.task) if trace.task else None
+                checksum = task_checksum(trace.task) if trace.task else None
                 self._done[trace.task_index, trace.rollout_index] = checksum
                 self.summary.add(trace)
                 yield line
@@ -217,11 +222,6 @@ class ResultFolder:
             yield
         except OSError as error:
             raise PoolError(f"cannot write to {self._path}: {error.strerror}.") from None
-
-
-def _checksum(fields: dict[str, Any]) -> int:
-    """Without null fields, which is how a field that a later release adds to `Task` starts."""
-    return zlib.crc32(jsontext.encode({name: v for name, v in fields.items() if v is not None}))
 
 
 def _pretty(value: object) -> bytes:

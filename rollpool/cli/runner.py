@@ -57,7 +57,7 @@ def execute(flags: Flags, plan: Plan, typed: Typed, resume_at: Path | None = Non
     with ExitStack() as stack:
         path = flags.out or _new_folder(plan)
         folder = RunFolder(
-            path, _settings(plan), plan.tasks, flags.rerun_errors, flags.accept_changes
+            path, _settings(plan), taskset, plan.tasks, flags.rerun_errors, flags.accept_changes
         )
         stack.enter_context(folder)
         folder.resume_at = resume_at or path

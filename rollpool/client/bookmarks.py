@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
+import re
 import secrets
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
@@ -11,10 +12,18 @@ import msgspec
 from rollpool.client.core import ClientCore
 from rollpool.client.plan import Plan
 from rollpool_episode import jsontext
-from rollpool_episode.agent import OPERATIONAL, Agent, public_fields
-from rollpool_episode.task import public_settings, taskset_name
+from rollpool_episode.agent import OPERATIONAL, chosen_fields, public_fields, with_defaults
+from rollpool_episode.task import (
+    Task,
+    Taskset,
+    public_settings,
+    settings_with_defaults,
+    taskset_name,
+)
 from rollpool_episode.trace import Labels
 from rollpool_protocol.errors import UsageError
+
+_FIRST_CALL = re.compile(r"([0-9a-f]{16})/0")
 
 
 class _Header(msgspec.Struct):
@@ -29,22 +38,37 @@ def lasting_settings(plan: Plan) -> dict[str, Any]:
     return dict(jsontext.decode(jsontext.encode(settings)))
 
 
-def describe_changes(stored: dict[str, Any], now: dict[str, Any]) -> str:
-    """What differs, or "". An agent field that is newer than the record had its default then."""
-    agent = {name: Agent.model_fields[name].default for name in now["agent"] if name != "model"}
-    return "; ".join(jsontext.differences(stored | {"agent": agent | stored.get("agent", {})}, now))
+def describe_changes(stored: dict[str, Any], now: dict[str, Any], taskset: Taskset[Task]) -> str:
+    """What differs, or "". A setting that is newer than the record had its default then."""
+    filled = {
+        "taskset": _taskset_of(stored, taskset),
+        "agent": with_defaults(stored.get("agent", {})),
+    }
+    return "; ".join(jsontext.differences(stored | filled, now))
 
 
 def identity(labels: Labels) -> bytes:
     """What a trace says of who played, less the operational settings."""
-    fields = jsontext.decode(labels.agent)
-    # Defaults are left out, so that a release which adds a field changes no identity.
-    agent = {
-        name: value
-        for name, value in fields.items()
-        if name not in OPERATIONAL and value != Agent.model_fields[name].default
-    }
+    agent = chosen_fields(jsontext.decode(labels.agent))
     return hashlib.sha256(msgspec.json.encode([labels.taskset, agent], order="sorted")).digest()
+
+
+def _taskset_of(stored: dict[str, Any], taskset: Taskset[Task]) -> dict[str, Any]:
+    before: dict[str, Any] = stored.get("taskset", {})
+    return before | {"settings": settings_with_defaults(before.get("settings", {}), taskset)}
+
+
+def _digest(
+    bookmarks: Mapping[str, bytes], settings: dict[str, Any], taskset: Taskset[Task]
+) -> str:
+    """What the run knows a taskset by. It stays the same when the class gains a setting."""
+    digest = hashlib.sha256(jsontext.encode(settings["taskset"])).hexdigest()[:16]
+    if f"{digest}/0" not in bookmarks:
+        for first in filter(None, map(_FIRST_CALL.fullmatch, bookmarks)):
+            stored = msgspec.json.decode(bookmarks[first[0]], type=_Header).settings
+            if not any(jsontext.differences(_taskset_of(stored, taskset), settings["taskset"])):
+                return first[1]
+    return digest
 
 
 class Place:
@@ -52,13 +76,13 @@ class Place:
 
     def __init__(self, core: ClientCore, plan: Plan, taken: Container[str]) -> None:
         settings = lasting_settings(plan)
-        digest = hashlib.sha256(jsontext.encode(settings["taskset"])).hexdigest()[:16]
+        digest = _digest(core.bookmarks, settings, plan.taskset)
         # A program that runs one taskset several times is matched call for call.
         keys = (f"{digest}/{number}" for number in itertools.count())
         self.key = next(key for key in keys if key not in taken)
         if stored := core.bookmarks.get(self.key):
             header = msgspec.json.decode(stored, type=_Header)
-            if changes := describe_changes(header.settings, settings):
+            if changes := describe_changes(header.settings, settings, plan.taskset):
                 raise UsageError(
                     f"this named run began with other settings: {changes}. Use those, "
                     "choose another name, or drop what it holds with pool.cancel()."

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rollpool.web.rows import Attempt, Row, Tally, Update, preview
+from rollpool_episode.rows import without_nulls
 from rollpool_episode.trace import Trace
 from rollpool_protocol.bottleneck import diagnose
 from rollpool_protocol.history import Moment, Span
@@ -73,7 +74,7 @@ def mean(numbers: Sequence[float]) -> float | None:
 
 
 def _identity(trace: Trace) -> bytes:
-    fields = {k: v for k, v in trace.task.items() if v is not None and k not in _NOT_ITS_IDENTITY}
+    fields = {k: v for k, v in without_nulls(trace.task).items() if k not in _NOT_ITS_IDENTITY}
     if "id" in fields:
         fields = {"id": fields["id"], "taskset": trace.taskset}
     known = fields or {"taskset": trace.taskset, "index": trace.task_index}

@@ -153,7 +153,7 @@ def test_a_rubric_file_weighs_its_criteria(pool, model, met, reward):
         ("r.json", "[]", "weight above 0"),
         ("r.json", '[{"text": "a", "wieght": 2}]', "wieght"),
         ("r.json", '[{"text": "a", "name": "n"}, {"text": "b", "name": "n"}]', "named 'n'"),
-        ("r.json", '{"format": 2, "criteria": ["a"]}', "format 1, not 2"),
+        ("r.json", '{"format": 2, "rules": ["a"]}', "Upgrade rollpool"),
     ],
 )
 def test_a_bad_rubric_is_refused_with_its_cause(tmp_path, name, text, words):
