@@ -130,16 +130,16 @@ class Runtime(ABC):
 
     async def keep(self, path: str, *, max_bytes: int = 1 << 20) -> None:
         """Put a file in `trace.artifacts`. One that is missing or too long is noted as such."""
-        await artifacts.keep_file(self, self._artifacts, path, path, max_bytes)
+        await artifacts.keep_file(self, self._rollpool_artifacts, path, path, max_bytes)
 
     async def keep_patch(
         self, repo: str = ".", *, base: str = "HEAD", max_bytes: int = 1 << 20
     ) -> None:
         """Put all changes since `base`, new files included, in `trace.artifacts["patch"]`."""
-        await artifacts.keep_patch(self, self._artifacts, repo, base, max_bytes)
+        await artifacts.keep_patch(self, self._rollpool_artifacts, repo, base, max_bytes)
 
     @cached_property
-    def _artifacts(self) -> dict[str, Artifact]:
+    def _rollpool_artifacts(self) -> dict[str, Artifact]:
         return {}
 
 

@@ -41,13 +41,13 @@ class Sample:
 class Samples(list[Sample]):
     """A list of samples that converts to NumPy arrays. `docs/tokens.md` lists their names."""
 
-    def padded(self, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
+    def padded(self, *, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
         """A row for each sample, padded on the right to a multiple of `multiple_of` tokens."""
         from rollpool_episode import arrays
 
         return arrays.padded(self, pad_id, multiple_of)
 
-    def packed(self, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
+    def packed(self, *, pad_id: int = 0, multiple_of: int = 1) -> "Arrays":
         """All samples end to end, with `cu_seqlens` marking where each begins."""
         from rollpool_episode import arrays
 

@@ -55,12 +55,11 @@ class PoolStatus(msgspec.Struct, frozen=True):
     in_flight: int
     finished: int
     workers_lost: int
-    nodes: int
+    nodes: list[NodeStatus]
     workers: list[WorkerStatus]
     runs: list[RunStatus]
     demand: int = 0  # Workers that the present work calls for.
     servers: list[ServerStatus] = []
-    hosts: list[NodeStatus] = []
     unplaceable: int = 0  # Queued, and requiring what no node has.
     now_at: float = 0.0  # The broker's clock.
     totals: Totals = msgspec.field(default_factory=Totals)

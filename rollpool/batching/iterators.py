@@ -69,10 +69,6 @@ class _Resumable:
         self._end()
         self._begin(restored)
 
-    def close(self) -> None:
-        """Cancel what is under way. Dropping the last reference does so too."""
-        self._end()
-
     def _begin(self, state: State) -> None:
         self._lease = _Lease(self._desk, self._settings, state)
         self._end = weakref.finalize(self, self._lease.end)
@@ -100,6 +96,10 @@ class Batches(_Resumable):
             raise StopIteration
         return batch
 
+    def close(self) -> None:
+        """Cancel what is under way. Dropping the last reference does so too."""
+        self._end()
+
 
 class AsyncBatches(_Resumable):
     """`Batches`, for `async for`. Cancelling a wait for a batch loses nothing."""
@@ -118,4 +118,5 @@ class AsyncBatches(_Resumable):
         return batch
 
     async def aclose(self) -> None:
-        self.close()
+        """Cancel what is under way. Dropping the last reference does so too."""
+        self._end()

@@ -65,4 +65,4 @@ def _look_over(status: PoolStatus, simulated: bool) -> list[str]:
 
 
 def _has_only_local_nodes(status: PoolStatus) -> bool:
-    return all(node.host == socket.gethostname() for node in status.hosts)
+    return all(node.host == socket.gethostname() for node in status.nodes)

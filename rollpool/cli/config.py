@@ -13,8 +13,8 @@ import click
 
 from rollpool.cli import options
 from rollpool.cli.run import run
-from rollpool.cli.tasksets import nearest
 from rollpool_episode.errors import later_format
+from rollpool_episode.spelling import nearest
 from rollpool_protocol.errors import UsageError
 
 Typed = dict[str, Any]

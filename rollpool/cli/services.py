@@ -212,7 +212,7 @@ def status(broker: str, key: str | None, as_json: bool, rollout: str | None) -> 
     click.echo(
         f"{report['queued']:,} queued, {report['in_flight']:,} in flight, "
         f"{report['finished']:,} finished; {len(report['workers']):,} workers on "
-        f"{report['nodes']:,} nodes, {report['workers_lost']:,} lost"
+        f"{len(report['nodes']):,} nodes, {report['workers_lost']:,} lost"
     )
     _print_table(
         {
@@ -237,7 +237,7 @@ def status(broker: str, key: str | None, as_json: bool, rollout: str | None) -> 
             ),
             "": "draining" if row["draining"] else "",
         }
-        for row in report["hosts"]
+        for row in report["nodes"]
     )
     _print_table(report["runs"])
     if report["unplaceable"]:

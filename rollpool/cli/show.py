@@ -50,11 +50,11 @@ class Filter:
         )
 
 
-def print_traces(path: Path, wanted: Filter, limit: int | None, form: str) -> int:
+def print_traces(path: Path, wanted: Filter, first: int | None, form: str) -> int:
     """The exit status: 1 if no trace passes the filter."""
     longest, count = None if wanted.id else _LONGEST_IN_A_CROWD, 0
     passing = (pair for pair in _read(path) if wanted.passes(pair[0]))
-    for trace, line in itertools.islice(passing, limit):
+    for trace, line in itertools.islice(passing, first):
         count += 1
         if form == "json":
             text = _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line.decode())

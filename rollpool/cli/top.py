@@ -48,7 +48,7 @@ def picture(status: PoolStatus, lines: int | None = None) -> Group:
     """With `lines`, the longest tables are cut to fit."""
     workers = sorted(status.workers, key=lambda w: (-w.in_flight, w.host, w.pid))
     tables = [
-        [_node(node, status.workers) for node in status.hosts],
+        [_node(node, status.workers) for node in status.nodes],
         [_worker(worker) for worker in workers],
         [_run(run) for run in status.runs],
         [_server(server) for server in status.servers],

@@ -37,10 +37,10 @@ def top(broker: str, key: str | None) -> None:
 @click.option(
     "--grep", metavar="TEXT", help="With this text in a message or an error, in any case."
 )
-@click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help="Only the first N.")
+@click.option("-n", "--first", type=click.IntRange(1), metavar="N", help="Only the first N.")
 @click.option("--list", "as_list", is_flag=True, help="Print one line for each.")
 @click.option("--json", "as_json", is_flag=True, help="Print their lines of traces.jsonl.")
-def show(path: Path, limit: int | None, as_list: bool, as_json: bool, **wanted: Any) -> None:
+def show(path: Path, first: int | None, as_list: bool, as_json: bool, **wanted: Any) -> None:
     """Print a run's traces, or those that pass every filter.
 
     DIR is a run's folder or a file of traces. ID names a rollout or a group, and has long messages
@@ -51,4 +51,4 @@ def show(path: Path, limit: int | None, as_list: bool, as_json: bool, **wanted: 
     if as_list and as_json:
         raise click.UsageError("Choose one of --list and --json.")
     form = "json" if as_json else "list" if as_list else "text"
-    raise SystemExit(print_traces(path, Filter(**wanted), limit, form))
+    raise SystemExit(print_traces(path, Filter(**wanted), first, form))

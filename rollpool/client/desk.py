@@ -31,7 +31,7 @@ def remote(
     if run is not None and not (isinstance(run, str) and run and run.isprintable()):
         raise UsageError(f"a run's name must be printable text, not {run!r}")
     if not (isinstance(patience, int | float) and patience > 0):
-        raise UsageError(f"patience must be a positive number of seconds, not {patience!r}")
+        raise UsageError(f"patience_s must be a positive number of seconds, not {patience!r}")
     return Remote(parse_address(address), run, patience, find_key(key))
 
 

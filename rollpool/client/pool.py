@@ -75,16 +75,16 @@ class PoolBase:
         *,
         key: str | os.PathLike[str] | None = None,
         run: str | None = None,
-        patience: float = PATIENCE_S,
+        patience_s: float = PATIENCE_S,
     ) -> Self:
         """A pool that uses a running broker.
 
         `key` is a file from `rollpool keygen`, by default the one that ROLLPOOL_KEY names.
-        A run with a name outlives this process. `patience` is how many seconds to wait for a
+        A run with a name outlives this process. `patience_s` is how many seconds to wait for a
         broker that has gone away, or for a first worker.
         """
         pool = cls()
-        pool._target = remote(address, run, patience, key)
+        pool._target = remote(address, run, patience_s, key)
         return pool
 
 

@@ -67,7 +67,7 @@ def ask_status(address: str, key: Key | None, question: wire.Message) -> PoolSta
 
 def drain_nodes(address: str, key: Key | None, names: Sequence[str], grace_s: float) -> int:
     """Drain the nodes with these hosts or ids, wait until they have left, and count them."""
-    nodes = fetch_status(address, key)["hosts"]
+    nodes = fetch_status(address, key)["nodes"]
     for name in names:
         if not any(name in (node["host"], node["id"]) for node in nodes):
             hosts = ", ".join(sorted({node["host"] for node in nodes})) or "none"
@@ -75,7 +75,7 @@ def drain_nodes(address: str, key: Key | None, names: Sequence[str], grace_s: fl
     ids = [node["id"] for node in nodes if node["host"] in names or node["id"] in names]
     order, deadline = wire.Drain(ids, grace_s), time.monotonic() + grace_s + _DRAIN_SLACK_S
     # The order goes with every poll, since one may be lost with a node's session.
-    while left := [n["host"] for n in fetch_status(address, key, order)["hosts"] if n["id"] in ids]:
+    while left := [n["host"] for n in fetch_status(address, key, order)["nodes"] if n["id"] in ids]:
         if time.monotonic() > deadline:
             raise PoolError(f"still in the pool after the grace period: {', '.join(left)}")
         time.sleep(_DRAIN_POLL_S)

@@ -11,7 +11,7 @@ class Grade(float):
 
     timed_out: bool
 
-    def __new__(cls, score: float, timed_out: bool = False) -> Self:
+    def __new__(cls, score: float, *, timed_out: bool = False) -> Self:
         grade = super().__new__(cls, score)
         grade.timed_out = timed_out
         return grade

@@ -82,7 +82,7 @@ async def _failed(runtime: "Runtime", python: str, result: "Result") -> Grade:
         probe = await runtime.run([python, "-I", "-c", ""], timeout=60)
         if probe.exit_code:
             raise RuntimeError(f"the runtime cannot run {python!r}: {probe.stderr[-500:]}")
-    return Grade(0, result.timed_out)
+    return Grade(0, timed_out=result.timed_out)
 
 
 def _lines(output: str) -> list[str]:

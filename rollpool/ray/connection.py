@@ -127,7 +127,7 @@ class RayConnection(Connection):
         if self._started.is_set():
             return bool(status.workers) or not status.queued
         least, each = self._on_ray.nodes.min, self._on_ray.settings.workers.min
-        return status.nodes >= least and len(status.workers) >= least * each
+        return len(status.nodes) >= least and len(status.workers) >= least * each
 
     def _why_unserved(self, seconds: float) -> str:
         if waiting := self._nodes.waiting:

@@ -72,7 +72,7 @@ class Catalogue:
             except ValidationError as error:
                 errors.append(error)
                 continue
-            if getattr(cls, "is_sealed", False):
+            if getattr(cls, "rollpool_sealed", False):
                 raise UsageError("this taskset's tasks can be named only by their positions")
             if task.sandbox not in sandboxes:
                 # Otherwise a caller could turn isolation off, or choose an image.

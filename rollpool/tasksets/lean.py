@@ -34,7 +34,7 @@ class Theorem(rp.Task):
     statement: str  # Up to the `:=`.
     proof: str | None = None
     command: list[str]
-    seconds: float
+    timeout: float
 
     @rp.reward
     async def proved(self, trace: rp.Trace, runtime: rp.Runtime) -> float:
@@ -46,7 +46,7 @@ class Theorem(rp.Task):
         text = f"{self.header}\n{self.statement} :={proof}\n\n#print axioms {name}\n"
         await runtime.write("Proof.lean", text.encode(errors="replace"))
         file = f"{runtime.workdir}/Proof.lean"
-        result = await runtime.run([*self.command, file], timeout=self.seconds)
+        result = await runtime.run([*self.command, file], timeout=self.timeout)
         output = result.stdout + result.stderr
         lines = [int(line) for line in re.findall(r"(?m)^\S*Proof\.lean:(\d+):\d+: error", output)]
         failed = result.exit_code and not (result.timed_out or result.truncated)
@@ -55,12 +55,12 @@ class Theorem(rp.Task):
         used = re.findall(r"[^\s,]+", " ".join(re.findall(r"axioms: \[([^]]*)", output)))
         sound = AXIOMS.issuperset(used) and not re.search(r"uses .sorry", output)
         finished = not (result.exit_code or result.truncated or result.timed_out or lines)
-        return graders.Grade(finished and sound, result.timed_out)
+        return graders.Grade(finished and sound, timed_out=result.timed_out)
 
     async def _require_working_checker(self, runtime: rp.Runtime, file: str) -> None:
         """No error points into the proof. A missing program or library must not pass for a zero."""
         await runtime.write("Proof.lean", f"{self.header}\n")
-        result = await runtime.run([*self.command, file], timeout=self.seconds)
+        result = await runtime.run([*self.command, file], timeout=self.timeout)
         said = (result.stdout + result.stderr)[:500]
         if result.exit_code > 125 or (result.exit_code and "error" in said.lower()):
             raise RuntimeError(f"{shlex.join(self.command)} fails on the header alone: {said}")
@@ -83,7 +83,7 @@ class Lean(rp.Taskset[Theorem]):
     name: ClassVar[str] = "lean"
 
     command: str = "lean"
-    seconds: PositiveFloat = 120
+    timeout: PositiveFloat = 120
     path: Path | None = None
     columns: dict[str, str] | None = None
 
@@ -109,5 +109,5 @@ class Lean(rp.Taskset[Theorem]):
             statement=statement,
             proof=proof,
             command=shlex.split(self.command),
-            seconds=self.seconds,
+            timeout=self.timeout,
         )

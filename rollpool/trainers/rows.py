@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollpool.client.drawing import draw
+from rollpool_episode.errors import later_format
 from rollpool_episode.history import text_of
 from rollpool_episode.marks import marked
 from rollpool_episode.rows import dump_task
@@ -19,10 +20,12 @@ from rollpool_episode.task import Task, Taskset, opening_messages, taskset_name
 from rollpool_protocol.errors import UsageError
 
 KEY = "rollpool_task"
-_KEY_FORM = re.compile(r"1:([0-9]{1,9}):[0-9a-f]{16}")  # Format, place and digest.
+FORMAT = 1
+_VERSIONED = re.compile(r"([0-9]{1,9}):")
+_KEY_FORM = re.compile(rf"{FORMAT}:([0-9]{{1,9}}):[0-9a-f]{{16}}")  # Format, place and digest.
 
 
-def dataset(taskset: Taskset[Task], tasks: int | None = None) -> list[dict[str, Any]]:
+def dataset(taskset: Taskset[Task], *, tasks: int | None = None) -> list[dict[str, Any]]:
     """A row for each of the first `tasks` tasks, in a form that TRL, verl and slime all read."""
     if tasks is None and taskset.endless:
         raise UsageError(f"{taskset_name(taskset)} is endless, so say how many tasks to take")
@@ -60,7 +63,10 @@ class TaskFinder:
         """The task that a row's prompt, or its metadata, names."""
         last = holder[-1] if isinstance(holder, list) and holder else holder
         key = last.get(KEY) if isinstance(last, Mapping) else None
-        if not (isinstance(key, str) and (parts := _KEY_FORM.fullmatch(key))):
+        key = key if isinstance(key, str) else ""
+        if (version := _VERSIONED.match(key)) and int(version[1]) > FORMAT:
+            raise UsageError(later_format("this row", int(version[1]), FORMAT))
+        if not (parts := _KEY_FORM.fullmatch(key)):
             raise UsageError(
                 "this row names no task. Make the trainer's dataset with "
                 "rollpool.trainers.dataset(taskset), and leave its rows as they are."
@@ -82,4 +88,4 @@ class TaskFinder:
 
 
 def _key(index: int, task: Task) -> str:
-    return f"1:{index}:{hashlib.sha256(dump_task(task)).hexdigest()[:16]}"
+    return f"{FORMAT}:{index}:{hashlib.sha256(dump_task(task)).hexdigest()[:16]}"

@@ -26,7 +26,6 @@ _POOL_GAUGES = [
     ("rollouts_in_flight", "in_flight", "Rollouts on workers."),
     ("rollouts_unplaceable", "unplaceable", "Queued rollouts that no node suits."),
     ("demand_workers", "demand", "Workers that the present work calls for. Scale by this."),
-    ("nodes", "nodes", "Connected supervisors."),
 ]
 _POOL_COUNTERS = [
     ("retries_total", "totals.retries", "Attempts after a rollout's first."),
@@ -47,7 +46,7 @@ _SERVER_GAUGES = [
     ("model_server_waiting", "waiting", "Calls that workers hold back from a model server."),
     ("model_server_latency_seconds", "latency_s", "How long a model server's recent calls took."),
 ]
-_RUN_STAGES = ("queued", "in_flight", "parked", "unread")
+_RUN_STATES = ("queued", "in_flight", "parked", "unread")
 _BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 _parts_of = attrgetter(*(f"{part}_s" for part in PARTS))
 
@@ -111,6 +110,7 @@ def _pool(status: PoolStatus) -> Iterator[Metric]:
         for value, count in counts.items():
             family.add_metric([value], count)
         yield family
+    yield GaugeMetricFamily("rollpool_nodes", "Connected supervisors.", len(status.nodes))
     yield GaugeMetricFamily("rollpool_workers", "Connected workers.", len(status.workers))
 
 
@@ -132,8 +132,8 @@ def _servers(status: PoolStatus) -> Iterator[Metric]:
 
 def _runs(status: PoolStatus) -> Metric:
     help = "A run's rollouts, by where they stand."
-    family = GaugeMetricFamily("rollpool_run_rollouts", help, labels=["run", "stage"])
+    family = GaugeMetricFamily("rollpool_run_rollouts", help, labels=["run", "state"])
     for run in status.runs:
-        for stage in _RUN_STAGES:
-            family.add_metric([run.name, stage], getattr(run, stage))
+        for state in _RUN_STATES:
+            family.add_metric([run.name, state], getattr(run, state))
     return family

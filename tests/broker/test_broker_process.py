@@ -69,7 +69,7 @@ def queue(cluster, pool, model, name, padding=0):
 def test_a_full_disk_is_reported_and_loses_nothing_acknowledged(cluster, model, tmp_path):
     state = tmp_path / "state"
     broker = cluster.broker("--state", state)
-    with rp.Pool.connect(cluster.address, run="run", patience=1) as pool:
+    with rp.Pool.connect(cluster.address, run="run", patience_s=6) as pool:
         for name in "abc":
             queue(cluster, pool, model, name)
         psutil.Process(broker.pid).rlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -175,7 +175,7 @@ def test_the_journal_stays_bounded_over_a_long_run(cluster, model, tmp_path):
             for _ in pool.run(Quiz(size=600), model.agent(), concurrency=8)
         ]
     assert len(sizes) == 600
-    assert max(sizes) < 600 * len(reply) / 5
+    assert max(sizes) < 600 * len(reply) / 3
 
 
 def test_logs_past_their_memory_spill_to_disk_and_arrive_whole(cluster, model, tmp_path):

@@ -107,7 +107,7 @@ def test_a_broker_whose_log_cannot_be_written_carries_on(cluster, model):
     broker = cluster.broker(stderr=subprocess.PIPE)
     broker.stderr.close()
     cluster.node()
-    with rp.Pool.connect(cluster.address, patience=10) as pool:
+    with rp.Pool.connect(cluster.address, patience_s=10) as pool:
         for lost in (1, 2, 3):  # Each loss is logged a moment after it.
             os.kill(cluster.workers(1)[0]["pid"], signal.SIGKILL)
             wait_until(lambda lost=lost: cluster.status()["workers_lost"] == lost)
@@ -127,16 +127,16 @@ def test_an_unnamed_run_is_cancelled_when_its_client_is_killed(cluster, model):
 
 def test_an_absent_broker_or_worker_is_named_with_the_way_out(cluster, model):
     broker = cluster.broker()
-    pool = rp.Pool.connect(cluster.address, patience=1)
+    pool = rp.Pool.connect(cluster.address, patience_s=3)
     with pool, pytest.raises(rp.PoolError, match=f"rollpool worker --broker {cluster.address}"):
         list(pool.run(Quiz(), model.agent()))
-    with rp.Pool.connect(cluster.address, patience=1) as pool:
+    with rp.Pool.connect(cluster.address, patience_s=3) as pool:
         broker.kill()
         broker.wait()
         with pytest.raises(rp.PoolError, match="has been away"):
             pool.submit(Quiz(), Question(), model.agent()).result(60)
     with pytest.raises(rp.PoolError, match=r"no broker answered.*rollpool broker --bind"):
-        rp.Pool.connect(f"ipc://{cluster.folder}/none"[:100], patience=0.25).status()
+        rp.Pool.connect(f"ipc://{cluster.folder}/none"[:100], patience_s=0.25).status()
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_metrics_follow_the_work(cluster, model):
     with rp.Pool.connect(cluster.address, run=run) as pool:
         futures = [pool.submit(Quiz(), Question(), model.agent()) for _ in range(3)]
         wait_until(lambda: sample("rollouts_queued") == 3)
-        assert sample("run_rollouts", run=run, stage="queued") == 3
+        assert sample("run_rollouts", run=run, state="queued") == 3
         assert (sample("demand_workers"), sample("workers")) == (1, 0)
         node = cluster.node("--http", "0")
         assert [future.result(60).reward for future in futures] == [1, 1, 1]

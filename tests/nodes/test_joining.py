@@ -61,7 +61,7 @@ def test_drained_nodes_finish_their_rollouts_and_leave(cluster, model):
     cluster.broker()
     gate, nodes = hold(model), [cluster.node("--grace", "500", "--label", name) for name in "ab"]
     cluster.workers(2)
-    wait_until(lambda: len(cluster.status()["hosts"]) == 2)
+    wait_until(lambda: len(cluster.status()["nodes"]) == 2)
     with pytest.raises(rp.UsageError, match="no node has the host name or id 'elsewhere'"):
         drain_nodes(cluster.address, None, ["elsewhere"], 0)
 
@@ -74,11 +74,11 @@ def test_drained_nodes_finish_their_rollouts_and_leave(cluster, model):
     with rp.Pool.connect(cluster.address) as pool:
         futures = [pool.submit(taskset(), Question(), model.agent()) for taskset in (OnA, OnB)]
         wait_until(lambda: gate.waiting == 2)
-        (a,) = (node["id"] for node in pool.status()["hosts"] if "a" in node["labels"])
+        (a,) = (node["id"] for node in pool.status()["nodes"] if "a" in node["labels"])
         command = cluster.start([*ROLLPOOL, "drain", a, "--broker", cluster.address])
         nodes[1].send_signal(signal.SIGUSR1)
         nodes[1].terminate()  # As a scheduler does after its warning.
-        wait_until(lambda: all(node["draining"] for node in pool.status()["hosts"]))
+        wait_until(lambda: all(node["draining"] for node in pool.status()["nodes"]))
         wait_until(lambda: not any(worker["capacity"] for worker in pool.status()["workers"]))
         assert command.poll() is None
         gate.open()

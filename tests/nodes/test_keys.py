@@ -111,11 +111,11 @@ def test_a_workers_key_cannot_submit_or_look_or_drain(keyed):
     refusal = pytest.raises(rp.PoolError, match="a worker's key cannot")
     with refusal, rp.Pool.connect(keyed.address, key=keyed.folder / "worker", run="run"):
         pass
-    (node,) = wait_until(lambda: keyed.status()["hosts"])
+    (node,) = wait_until(lambda: keyed.status()["nodes"])
     for order in (None, wire.Drain([node["id"]], 0)):
         with pytest.raises(rp.PoolError, match="a worker's key cannot"):
             fetch_status(keyed.address, keyed.key.for_worker(), order)
-    assert keyed.status()["hosts"] == [node]
+    assert keyed.status()["nodes"] == [node]
 
 
 async def test_a_workers_key_cannot_run_a_broker(keyed):

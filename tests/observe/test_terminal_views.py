@@ -95,7 +95,7 @@ def test_a_story_is_told(past):
 def test_top_shows_the_oldest_rollout_and_the_restarts(past):
     assert re.search(rf"\nlost +{re.escape(RUN)} .* model", past.top)
     status = ask_status(past.cluster.address, None, StatusRequest(detailed=True))
-    assert status.hosts[0].restarts == 1
+    assert status.nodes[0].restarts == 1
     status.workers[:] *= 50
     console = Console(width=100, record=True, force_terminal=False)
     console.print(picture(status, lines=24))

@@ -29,7 +29,7 @@ from rollpool.trainers import dataset
 from support.model import refusal
 
 TOKENIZER = AutoTokenizer.from_pretrained(recall.MODEL)
-ROWS = Dataset.from_list(dataset(recall.Recall(), 1))
+ROWS = Dataset.from_list(dataset(recall.Recall(), tasks=1))
 CAT, DOG = ([*TOKENIZER.encode(word), TOKENIZER.eos_token_id] for word in ("cat", "dog"))
 
 

@@ -36,7 +36,7 @@ def test_rows_that_users_have_stored_still_name_their_tasks():
 async def test_an_endless_async_taskset_is_drawn_only_as_far_as_needed():
     with pytest.raises(rp.UsageError, match="endless"):
         dataset(Endless())
-    assert TaskFinder(Endless()).find(dataset(Endless(), 5)[4]["prompt"]).word == "4"
+    assert TaskFinder(Endless()).find(dataset(Endless(), tasks=5)[4]["prompt"]).word == "4"
 
 
 @pytest.mark.parametrize("words", [("key",), ("key", "fork")])
@@ -45,7 +45,7 @@ def test_a_row_of_a_changed_taskset_is_refused(words):
         TaskFinder(Drawers(words=words)).find(dataset(Drawers())[1]["prompt"])
 
 
-@pytest.mark.parametrize("prompt", ["Hi", [], [{"role": "user"}], {"rollpool_task": "9:0:x"}])
+@pytest.mark.parametrize("prompt", ["Hi", [], [{"role": "user"}], {"rollpool_task": "1:0:x"}])
 def test_a_row_from_elsewhere_is_refused(prompt):
     with pytest.raises(rp.UsageError, match="names no task"):
         TaskFinder(Drawers()).find(prompt)

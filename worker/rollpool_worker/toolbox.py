@@ -90,7 +90,8 @@ class Toolbox:
 
     async def _start_here(self, toolset: Toolset, invoke: Invoke) -> None:
         # An adapter's toolset learns of its tools from a server.
-        self._mount(toolset, getattr(toolset, "_offers", None) or tools_of(type(toolset)), None)
+        listed = getattr(toolset, "_rollpool_offers", None)
+        self._mount(toolset, listed or tools_of(type(toolset)), None)
         self.started.append(toolset)
         # Listed first, so that a setup which is cut short is torn down too.
         if teardown := getattr(toolset, "teardown", None):

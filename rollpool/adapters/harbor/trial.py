@@ -39,7 +39,7 @@ class Trial(rp.Task):
     test_s: float
     reward_key: str
 
-    is_sealed: ClassVar[bool] = True
+    rollpool_sealed: ClassVar[bool] = True
     """Its fields name variables and folders of the worker, so no HTTP caller may write one."""
 
     _files: Files = Files({}, {}, {})

@@ -64,7 +64,7 @@ class Tools(Toolset):
 
     def __init__(self, session: Session, listed: list[dict[str, Any]]) -> None:
         self._session = session
-        self._offers = [self._offer(tool) for tool in listed]
+        self._rollpool_offers = [self._offer(tool) for tool in listed]
 
     def _offer(self, tool: dict[str, Any]) -> Tool:
         async def call(_: Tools, arguments: dict[str, Any]) -> str:

@@ -70,14 +70,14 @@ def cpus_asked_for():
 def test_nodes_follow_the_demand(machines, model):
     gate = hold(model)
     with rp.Pool(workers=1, nodes=rp.Elastic(0, 3, idle_s=1), capacity=2) as pool:
-        assert pool.status()["nodes"] == 0
+        assert pool.status()["nodes"] == []
         futures = [pool.submit(Quiz(), Question(), model.agent()) for _ in range(12)]
         until(lambda: gate.waiting == 4, "both machines to fill")
         until(lambda: cpus_asked_for() == 1, "Ray's autoscaler to hear of a third node")
         gate.open()
         assert [future.result(PATIENCE_S).reward for future in futures] == [1] * 12
         until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs to be given back")
-        until(lambda: cpus_asked_for() == 0 == pool.status()["nodes"], "the request to end")
+        until(lambda: cpus_asked_for() == 0 == len(pool.status()["nodes"]), "the request to end")
 
 
 def test_nodes_that_cannot_start_end_the_pool_with_the_reason(machines, tmp_path):

@@ -17,14 +17,19 @@ from rollpool_worker.rollout.tools import run_tool
 
 class Context:
     def __init__(
-        self, play: Play, opening: list[prompts.Message], base_url: str, port: int, secret: str
+        self,
+        play: Play,
+        opening: list[prompts.Message],
+        base_url: str,
+        port: int,
+        secret: str,
+        errands: Errands,
     ) -> None:
         self.task, self.model = play.task, play.job.agent.model
         self.messages = copy.deepcopy(opening)
         self.tools = copy.deepcopy(play.toolbox.schemas())
         self.base_url, self.api_key = base_url, secret
-        self._play, self._port = play, port
-        self._errands = Errands("its harness has ended")
+        self._play, self._port, self._errands = play, port, errands
 
     @cached_property
     def client(self) -> Any:
@@ -50,9 +55,6 @@ class Context:
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, acp: bool = False
     ) -> Any:
         return self._errands.run(partial(self._run_program, split(command), env or {}, acp))
-
-    async def close(self) -> None:
-        await self._errands.close()
 
     async def _call_tool(self, tool_call_id: str) -> dict[str, Any]:
         play = self._play

@@ -7,6 +7,7 @@ from importlib import import_module
 from rollpool_episode.command import Command
 from rollpool_episode.harness import Harness
 from rollpool_worker.clock import Scope
+from rollpool_worker.errands import Errands
 from rollpool_worker.harnesses.context import Context
 from rollpool_worker.harnesses.prompts import Message
 from rollpool_worker.rollout.play import Play
@@ -30,12 +31,13 @@ async def play_with(harness: Harness, play: Play, opening: list[Message]) -> Non
     loop = asyncio.get_running_loop()
     play.on_end = partial(loop.call_later, _GRACE_S, _end, scope)
     async with server.admit(play) as secret:
-        context = Context(play, opening, url, server.port, secret)
+        errands = Errands("its harness has ended")
+        context = Context(play, opening, url, server.port, secret, errands)
         try:
             await services.user.call(play.attempt.lease, scope, harness.run, context)
         finally:
             play.on_end = None
-            await context.close()
+            await errands.close()
 
 
 def _end(scope: Scope) -> None:

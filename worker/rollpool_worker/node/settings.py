@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import msgspec
@@ -28,6 +28,7 @@ class Elastic:
 
     min: int
     max: int
+    _: KW_ONLY
     idle_s: float = 20.0
 
     def __post_init__(self) -> None:

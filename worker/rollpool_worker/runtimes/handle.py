@@ -184,7 +184,7 @@ class Handle:
 
     def __init__(self, tenancy: Tenancy) -> None:
         self._tenancy, self._runtime = tenancy, tenancy.runtime
-        self._artifacts = tenancy.artifacts
+        self._rollpool_artifacts = tenancy.artifacts
         self._loop = asyncio.get_running_loop()
 
     def __getattr__(self, name: str) -> Any:
