@@ -5,10 +5,13 @@ import asyncio
 import inspect
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from rollpool.client.status import fetch_status
 from rollpool_protocol.address import parse_address
@@ -36,6 +39,9 @@ class Reader:
         print(example.text)  # Shown when the test has failed.
         if "bubblewrap" in example.text:
             require_bubblewrap()
+        for program in re.findall(r"\b(curl|openssl) ", example.text):
+            if not shutil.which(program):
+                pytest.skip(f"{program} is not installed")
         text = self._localise(example.text)
         if example.file:
             Path(example.file).write_text(text)
@@ -93,7 +99,7 @@ class Reader:
 
         def nodes():
             key = find_key("pool.key") if "--key" in flags else None
-            return fetch_status(parse_address(flags["--broker"]), key)["nodes"]
+            return len(fetch_status(parse_address(flags["--broker"]), key)["nodes"])
 
         before = nodes() if "--broker" in flags else None
         server = self.cluster.start(["bash", "-c", f"exec {text}"], env=self.env)

@@ -39,6 +39,11 @@ def test_the_readme_links_to_every_page():
     assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)", prose("README.md"))} == set(PAGES)
 
 
+def test_every_extra_is_listed():
+    listed = re.findall(r"^\| (`.*?) \|", prose("installing.md"), re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(listed))) == EXTRAS.keys()
+
+
 def test_each_reason_not_to_run_an_example_is_still_needed():
     texts = [example.text for page in PAGES for example in examples(page)]
     assert [part for part in NOT_RUN if not any(part in text for text in texts)] == []
