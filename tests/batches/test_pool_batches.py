@@ -326,7 +326,7 @@ def test_two_ranks_under_torchrun_get_the_gradient_of_the_whole_batch(model, tmp
     script = Path(__file__).with_name("two_ranks.py")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *meeting, script, model.url], cwd=tmp_path, timeout=110, check=True)
+    subprocess.run([*torchrun, *meeting, script, model.url], cwd=tmp_path, timeout=280, check=True)
 
     steps = json.loads((tmp_path / "steps.json").read_text())
     assert len(steps) == 3

@@ -39,7 +39,8 @@ def test_the_same_command_finishes_an_interrupted_run(runs, model, cluster, numb
     if number == signal.SIGINT:
         assert process.returncode == 1
         assert "3 ok" in printed
-        assert cluster.log.read_text().startswith("Error: interrupted. To finish")
+        (error,) = [line for line in cluster.log.read_text().splitlines() if " done, " not in line]
+        assert error.startswith("Error: interrupted. To finish")
     else:
         path = runs.out / "traces.jsonl"
         path.write_bytes(path.read_bytes() + '{"format":1,"id":"é'.encode()[:-1])

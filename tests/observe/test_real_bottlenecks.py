@@ -26,12 +26,10 @@ class Tools(rp.Toolset):
         pathlib.Path(self.ready).touch()
 
     @rp.tool
-    async def work(self, wait_s: float, compute_s: float) -> str:
-        "Wait, then compute."
+    async def work(self, wait_s: float, block_s: float) -> str:
+        "Wait, then block the worker."
         await asyncio.sleep(wait_s)
-        until = time.thread_time() + compute_s
-        while time.thread_time() < until:
-            pass
+        time.sleep(block_s)
         return "done"
 
 class Chore(rp.Task):
@@ -61,7 +59,7 @@ class Chores(rp.Taskset[Chore]):
     [
         ("model", {"reply_s": 1.5}, "--base-url"),
         ("tools", {"wait_s": 3}, "--concurrency"),
-        ("worker_cpu", {"compute_s": 0.25}, "--workers"),
+        ("worker_cpu", {"block_s": 0.6}, "--workers"),
         ("client", {"load_s": 0.5}, "load()"),
         ("held", {"flags": ["--requests-per-minute=240"]}, "--requests-per-minute"),
         ("queue", {"reply_s": 0.15, "flags": ["--capacity=1"]}, "--capacity"),
@@ -70,7 +68,7 @@ class Chores(rp.Taskset[Chore]):
 def test_a_run_names_its_limit(tmp_path, model, limit, cause, setting):
     async def script(request):
         await asyncio.sleep(cause.get("reply_s", 0))
-        work = {name: cause.get(name, 0) for name in ("wait_s", "compute_s")}
+        work = {name: cause.get(name, 0) for name in ("wait_s", "block_s")}
         return calls(("work", work)) if request.turn == 1 else "finished"
 
     model.script = script

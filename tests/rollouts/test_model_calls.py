@@ -2,6 +2,7 @@ import asyncio
 import json
 import resource
 import socket
+import sys
 
 import pytest
 from aiohttp import web
@@ -119,7 +120,7 @@ def test_a_dead_address_is_logged_at_once_and_given_up(pool, model, capsys):
         bound.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{bound.getsockname()[1]}"
         patient = pool.submit(Quiz(), Question(), model.agent(base_url=f"http://{address}/v1"))
-        wait_until(lambda: address in capsys.readouterr().err)
+        wait_until(lambda: address in sys.stderr.getvalue())  # Emptying it could lose the line.
         assert patient.cancel()
         error = play(pool, model.agent(base_url=f"http://{address}/v1", limits=TWICE)).error
         assert (error.kind, error.code) == ("model", "unreachable")
@@ -138,10 +139,13 @@ def test_groups_are_spread_over_servers_and_each_sticks_to_one(pool, model):
 
 
 def test_a_silent_server_is_given_up_and_its_request_closed(pool, model):
-    model.script = lambda request: model.gate().wait()
-    trace = play(pool, model.agent(timeouts={"model": 0.3}, limits=ONCE))
-    assert "gave no reply in 0.3 s" in trace.error.message
-    wait_until(lambda: model.requests[0].dropped)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
+        trace = play(pool, model.agent(base_url=url, timeouts={"model": 1}, limits=ONCE))
+        assert "gave no reply in 1 s" in trace.error.message
+        with silent.accept()[0] as connection, connection.makefile("rb") as request:
+            connection.settimeout(60)
+            assert request.read().startswith(b"POST ")  # This reads until the worker closes it.
 
 
 def raw(body):

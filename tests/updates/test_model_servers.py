@@ -126,7 +126,7 @@ def test_bad_servers_are_refused(pool, model, urls, complaint):
         pool.reroute(model.agent(), urls)
 
 
-def test_adaptive_concurrency_gets_a_burst_through_a_small_server(pool, model):
+def test_adaptive_concurrency_gets_a_burst_through_a_small_server(model):
     count = Counter()
 
     async def script(request):
@@ -142,9 +142,11 @@ def test_adaptive_concurrency_gets_a_burst_through_a_small_server(pool, model):
 
     model.script = script
     agent = model.agent(adaptive_concurrency=True)
-    assert [trace.reward for trace in pool.run(Quiz(size=120), agent)] == [1] * 120
+    # With two workers, one may be refused any number of times while the other fills the server.
+    with rp.Pool(workers=1) as pool:
+        assert [trace.reward for trace in pool.run(Quiz(size=120), agent)] == [1] * 120
+        wait_until(lambda: reported(pool, model.url)["limit"])
     assert count["refused"] < 120
-    wait_until(lambda: reported(pool, model.url)["limit"])
 
 
 def test_a_server_that_refuses_everything_still_ends_an_adaptive_call(pool, model):

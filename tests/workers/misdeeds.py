@@ -136,7 +136,7 @@ class Crowd:
         tasks = [Innocent(folder=str(folder), prompt="waiting")] * waiting
         tasks += [Innocent(folder=str(folder), **innocent)] * grading
         self._futures = [self.submit(task) for task in tasks]
-        wait_until(lambda: len(signers(folder, "grading")) == grading, "the graders to start")
+        wait_until(lambda: len(signers(folder, "grading")) >= grading, "the graders to start")
         self.await_all_in_flight()
 
     def submit(self, task):

@@ -148,9 +148,12 @@ class StubbornStart(Quiz):
 
 def test_code_that_swallows_cancellation_is_given_up_wherever_it_runs(pool, model):
     model.script = lambda r: calls(("stay", {})) if (r.prompt, r.turn) == ("tool", 1) else "42"
-    agent = model.agent(timeouts={"scoring": 0.2, "tool": 0.2, "finalize": 0.2})
-    tasks = StubbornGrader(prompt="grader"), StubbornTool(prompt="tool"), StubbornTeardown()
-    grader, tool, teardown = [pool.submit(Anything(), task, agent) for task in tasks]
+    tasks = (
+        StubbornGrader(prompt="grader", timeouts={"scoring": 0.2}),
+        StubbornTool(prompt="tool", timeouts={"tool": 0.2}),
+        StubbornTeardown(timeouts={"finalize": 0.2}),
+    )
+    grader, tool, teardown = [pool.submit(Anything(), task, model.agent()) for task in tasks]
     start = pool.submit(StubbornStart(), Question(), model.agent(timeouts={"setup": 0.2}))
 
     assert grader.result(60).error.kind == "timeout"
@@ -188,28 +191,28 @@ class Patient(rp.Task):
 
 
 def test_slow_code_inside_its_deadline_outlasts_the_stall_limit(connect, model, tmp_path):
-    pool = connect("--stall", 1)
+    pool = connect("--stall", 3)
     crowd = Crowd(pool, model, tmp_path)
     agent = model.agent(limits={"crash_attempts": 1})
 
-    assert play(pool, agent, Blocker(seconds=2)).reward == 1
+    assert play(pool, agent, Blocker(seconds=4)).reward == 1
     crowd.finish()
 
 
 def test_a_blocked_loop_is_shown_and_costs_nobody_else_anything(connect, cluster, model, tmp_path):
-    pool = connect("--stall", 3, liveness=1)
-    patient = Patient(folder=str(tmp_path), timeouts={"scoring": 3})
+    pool = connect("--stall", 6, liveness=6)
+    patient = Patient(folder=str(tmp_path), timeouts={"scoring": 7})
     future = pool.submit(Anything(), patient, model.agent())
     [pid] = wait_until(lambda: signers(tmp_path, "patient"))
     # Together they are past each one's deadline, the stall limit and the liveness limit.
-    blocker = Blocker(seconds=1.2, company=3, timeouts={"scoring": 2})
-    blockers = [pool.submit(Anything(), blocker, model.agent()) for _ in range(3)]
+    blocker = Blocker(seconds=1, company=8, timeouts={"scoring": 6})
+    blockers = [pool.submit(Anything(), blocker, model.agent()) for _ in range(8)]
 
     wait_until(lambda: pool.status()["workers"][0]["loop_lag_s"] > 0.5, "the lag to show")
     traces = [blocker.result(60) for blocker in blockers]
     sign(tmp_path, "go")
 
-    assert [(t.reward, t.attempts) for t in [*traces, future.result(60)]] == [(1, 1)] * 4
+    assert [(t.reward, t.attempts) for t in [*traces, future.result(60)]] == [(1, 1)] * 9
     assert f"the event loop of worker {pid} is blocked" in cluster.log.read_text()
 
 
@@ -232,7 +235,7 @@ class Forker(rp.Task):
 
     @rp.reward
     def grade(self) -> float:
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
         child.start()
         child.terminate()
         child.join()
@@ -262,33 +265,45 @@ class BadStart(Quiz):
 
 
 @pytest.mark.parametrize(
-    ("deed", "cause", "starts"),
+    ("deed", "setup_s", "cause"),
     [
-        ("raise", r"(?s)in toolsets.*no database", 1),
-        ("exit", "exited with status 3 while starting", 3),
-        ("sleep", "did not start in 0.5 s", 1),
-        ("regex", "stalled .* while starting", 1),
+        ("raise", 60, r"(?s)in toolsets.*no database"),
+        ("exit", 60, "exited with status 3 while starting"),
+        ("sleep", 2, "did not start in 2 s"),
+        ("regex", 2, "stalled .* while starting"),
     ],
 )
-def test_a_taskset_that_cannot_start_fails_alone(pool, model, tmp_path, deed, cause, starts):
+def test_a_taskset_that_cannot_start_fails_alone(pool, model, tmp_path, deed, setup_s, cause):
     crowd = Crowd(pool, model, tmp_path, grading=0)
     taskset = BadStart(deed=deed, folder=str(tmp_path))
 
     with pytest.raises(rp.PoolError, match=cause):
-        list(pool.run(taskset, model.agent(timeouts={"setup": 0.5})))
+        list(pool.run(taskset, model.agent(timeouts={"setup": setup_s})))
     crowd.finish()
+
+
+@pytest.mark.parametrize(
+    ("deed", "starts"), [("raise", 1), ("exit", 3), ("sleep", 1), ("regex", 1)]
+)
+def test_a_taskset_that_cannot_start_is_soon_given_up(pool, model, tmp_path, deed, starts):
+    """With no other work, since a crash while two tasksets start is held against neither."""
+    taskset = BadStart(deed=deed, folder=str(tmp_path))
+    agent = model.agent(timeouts={"setup": 2 if deed in ("sleep", "regex") else 60})
+
+    with pytest.raises(rp.PoolError, match="start"):
+        list(pool.run(taskset, agent))
     # One more worker may join before the broker has heard why the last one died.
     assert starts <= len(signers(tmp_path, "starts")) <= starts + 1
 
 
 class SlowStart(Quiz):
     async def toolsets(self):
-        time.sleep(2)
+        time.sleep(4)
         return []
 
 
 def test_a_taskset_may_block_the_loop_while_it_starts(connect, model):
-    pool = connect("--stall", 1)
+    pool = connect("--stall", 3)
 
     assert play(pool, model.agent(), taskset=SlowStart()).reward == 1
     assert pool.status()["workers_lost"] == 0

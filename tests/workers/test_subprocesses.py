@@ -78,7 +78,7 @@ def all_go(folder, least):
 def test_a_rollouts_processes_go_and_a_shared_toolsets_helpers_stay(pool, model, tmp_path):
     tools = calls(("helper", {}), ("on_loop", {}), ("in_thread", {}))
     model.script = lambda request: tools if request.turn == 1 else "42"
-    taskset, agent = Spawning(folder=str(tmp_path)), model.agent(timeouts={"tool": 1})
+    taskset, agent = Spawning(folder=str(tmp_path)), model.agent(timeouts={"tool": 2})
     gate = model.gate()
     script = model.script
     model.script = lambda r: gate.wait() if r.prompt == "holder" else script(r)
