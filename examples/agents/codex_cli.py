@@ -34,6 +34,7 @@ url = {mcp_url}
 bearer_token_env_var = "OPENAI_API_KEY"
 required = true
 default_tools_approval_mode = "approve"
+startup_timeout_sec = 600
 tool_timeout_sec = 3600
 """
 

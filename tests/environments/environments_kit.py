@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.fence import catch_up
 from support.processes import is_running, wait_until
 
 TOOLS = Path(__file__).parents[2] / ".tools"
@@ -40,7 +41,7 @@ def kill_worker_at_turn(pool, model, turn, submit):
     model.script = held
     future = submit()
     wait_until(lambda: gate.waiting, "the held request", 100)
-    for _ in range(2):  # By the second answer, the broker has read what the worker had sent.
-        (worker,) = pool.status()["workers"]
+    catch_up(pool)
+    (worker,) = pool.status()["workers"]
     os.kill(worker["pid"], signal.SIGKILL)
     return future.result(100)

@@ -58,5 +58,6 @@ def test_a_program_that_breaks_the_protocol_is_a_harness_error(pool, model, code
 
 def test_a_program_that_never_answers_is_an_error_and_not_a_zero(pool, model):
     agent = model.agent(harness=rp.Command("sleep 100", acp=True))
-    error = play(pool, agent, Question(timeouts={"setup": 3, "rollout": 2})).error
+    # The runtime must start within both, and the budget is the shorter.
+    error = play(pool, agent, Question(timeouts={"setup": 8, "rollout": 6})).error
     assert (error.kind, "did not answer ACP's initialize" in error.message) == ("harness", True)

@@ -6,6 +6,7 @@ import pytest
 
 import rollpool as rp
 from support.agents import PLAIN_AGENT, Doubler, Doubling, python, steps
+from support.fence import catch_up
 from support.model import calls, refusal
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, play, tool_results
@@ -166,6 +167,7 @@ def test_a_killed_workers_program_is_replayed_and_never_sees_the_key(model, monk
         future = pool.submit(Quiz(), Question(), model.agent(harness=rp.Command(PLAIN_AGENT)))
         wait_until(lambda: gate.waiting, "the third call")
         before = model.requests[-1].messages
+        catch_up(pool)
         os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
         wait_until(lambda: len(model.requests) > 3, "the second attempt")
         gate.open()

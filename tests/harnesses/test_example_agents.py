@@ -11,6 +11,7 @@ import pytest
 
 import rollpool as rp
 from support.agents import steps
+from support.fence import catch_up
 from support.model import calls
 from support.processes import rollpool, wait_until
 from support.quiz import Question, Quiz, tool_results
@@ -121,6 +122,7 @@ def test_codex_is_replayed_after_its_worker_is_killed(model):
     with rp.Pool(workers=1) as pool:
         future = pool.submit(Quiz(), Question(), model.agent(harness=codex(str(program))))
         wait_until(lambda: gate.waiting, "the third call")
+        catch_up(pool)
         os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
         wait_until(lambda: len(model.requests) > 3, "the second attempt")
         gate.open()

@@ -91,7 +91,6 @@ def test_a_call_that_was_left_running_ends_with_the_rollout(desk, model):
 
 
 def test_slow_streams_and_idle_connections_stay_alive(desk, model):
-    gate = held(model, lambda r: refusal(400, "no luck") if r.prompt == "bad" else "42")
     desk.open()
     idle = desk.connect()
     desk.post("messages/count_tokens", GO, connection=idle)
@@ -113,7 +112,9 @@ def test_slow_streams_and_idle_connections_stay_alive(desk, model):
             assert reply.usage.input_tokens == 10
             return reply.content[0].text
 
-    _ = desk.openai, desk.anthropic
+    # The SDKs import modules and build types on first use, which is not safe across threads.
+    assert [ask("quick") for ask in (chat, responses, messages)] == ["42"] * 3
+    gate = held(model, lambda r: refusal(400, "no luck") if r.prompt == "bad" else "42")
     with ThreadPoolExecutor(6) as threads:
         try:
             good, bad = (

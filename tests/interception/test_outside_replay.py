@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import rollpool as rp
+from support.fence import catch_up
 from support.model import calls
 from support.processes import wait_until
 from support.quiz import Question, Quiz, tool_results
@@ -40,6 +41,7 @@ def kill_in_turn(turn, pool, model, agent, reply, taskset=None):
     future = pool.submit(taskset or Quiz(), Question(), agent)
     wait_until(lambda: gate.waiting or future.done())
     assert not future.done(), future.result().error
+    catch_up(pool)
     os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
     trace = future.result(60)
     assert (trace.error, trace.reward, trace.attempts) == (None, 1, 2)

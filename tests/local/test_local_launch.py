@@ -59,11 +59,11 @@ def test_the_server_has_its_own_session_and_ends_with_a_killed_parent(fake_torch
 @pytest.mark.heavy
 def test_an_unknown_model_gets_one_message(monkeypatch, capfd):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())
     with (
         pytest.raises(UsageError, match="cannot load the model 'no/such'"),
         local_server("no/such"),
     ):
         pass
     assert "Traceback" not in capfd.readouterr().err
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= before

@@ -108,7 +108,7 @@ async def test_logprobs_are_those_of_a_forward_pass_before_temperature(client, r
     import torch
 
     options = {"temperature": 0.7, "top_p": 0.9, "logprobs": True, "top_logprobs": 2}
-    reply = await ask(client, "Tell me a story.", **options)
+    reply = await ask(client, "Tell me a story.", seed=0, **options)
     prompt, ids = reply.prompt_token_ids, reply.choices[0].token_ids
     rows = reference(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     for entry, token, row in zip(reply.choices[0].logprobs.content, ids, rows, strict=True):

@@ -11,8 +11,9 @@ import pytest
 from mcp_kit import PNG, Counted, McpAgent, follow, logged, mcp_url, official_client, run, sharing
 
 import rollpool as rp
+from support.fence import catch_up
 from support.processes import wait_until
-from support.quiz import play, tool_results
+from support.quiz import Question, play, tool_results
 
 pytestmark = pytest.mark.slow
 
@@ -58,13 +59,21 @@ def test_each_rollout_has_its_own_state_on_a_shared_toolset(pool, model):
         assert trace.metrics == {"items": 2}
 
 
-def test_mistakes_and_limits_are_those_of_a_direct_call(pool, model):
-    model.script = follow(("add", {"item": 1}), ("sub", {}), ("hang", {}), run("{'a': 'x' * 999}"))
-    settings = {"timeouts": {"tool": 0.5}, "limits": {"tool_result_bytes": 200}}
+@pytest.mark.parametrize(
+    ("turns", "settings", "failed"),
+    [
+        ([("add", {"item": 1}), ("sub", {})], {}, True),
+        ([("hang", {})], {"timeouts": {"tool": 0.5}}, True),
+        ([run("{'a': 'x' * 999}")], {"limits": {"tool_result_bytes": 200}}, False),
+    ],
+    ids=["mistakes", "time", "size"],
+)
+def test_mistakes_and_limits_are_those_of_a_direct_call(pool, model, turns, settings, failed):
+    model.script = follow(*turns)
     direct = play(pool, model.agent(**settings), taskset=sharing())
     served = play(pool, model.agent(harness=McpAgent(), **settings), taskset=sharing())
-    expected = zip(tool_results(direct), [True, True, True, False], strict=True)
-    assert results(served) == [said(*item) for item in expected]
+    assert len(tool_results(direct)) == len(turns)
+    assert results(served) == [said(text, failed) for text in tool_results(direct)]
 
 
 class Deaf(rp.Harness):
@@ -169,18 +178,26 @@ def doomed_pool():
         yield pool
 
 
-def play_through_a_crash(pool, model, folder, turns, first=()):
-    """The worker is killed as the model is asked for its answer."""
-    script, killed = follow(*turns, run("os.getpid()")), []
+def kill_at_the_answer(pool, model, turns, taskset, task, agent):
+    """The trace of a rollout whose worker is killed as the model is asked for its answer."""
+    script, never = follow(*turns), model.gate()
 
-    def kill_once(request):
-        if request.turn == len(turns) + 2 and not killed:
-            killed.append(json.loads(request.messages[-1]["content"])["content"][0]["text"])
-            os.kill(int(killed[0]), signal.SIGKILL)
+    async def hold_once(request):
+        if len(model.requests) == len(turns) + 1:
+            await never.wait()
         return script(request)
 
-    model.script = kill_once
-    return play(pool, model.agent(harness=McpAgent(first=first)), Counted(), sharing(folder=folder))
+    model.script = hold_once
+    future = pool.submit(taskset, task, agent)
+    wait_until(lambda: never.waiting, "the last call")
+    catch_up(pool)
+    os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
+    return future.result(240)
+
+
+def play_through_a_crash(pool, model, folder, turns, first=()):
+    turns, agent = [*turns, run("os.getpid()")], model.agent(harness=McpAgent(first=first))
+    return kill_at_the_answer(pool, model, turns, sharing(folder=folder), Counted(), agent)
 
 
 def test_after_a_crash_calls_are_replayed_and_unrepeatable_ones_are_not_run(
@@ -207,11 +224,6 @@ def test_an_unrepeatable_call_that_comes_out_differently_is_not_run(doomed_pool,
 def test_a_changed_result_is_a_difference_only_to_strict_replay(
     doomed_pool, model, replay, replayed
 ):
-    def script(request):
-        if len(model.requests) == 3:
-            os.kill(int(request.messages[2]["content"]), signal.SIGKILL)
-        return follow(run("os.getpid()"), run("1"))(request)
-
-    model.script = script
-    trace = play(doomed_pool, model.agent(replay=replay), taskset=sharing())
+    turns, agent = [run("os.getpid()"), run("1")], model.agent(replay=replay)
+    trace = kill_at_the_answer(doomed_pool, model, turns, sharing(), Question(), agent)
     assert [call.replayed for call in trace.calls] == [True, replayed, False]

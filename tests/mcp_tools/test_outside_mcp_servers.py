@@ -141,12 +141,14 @@ def test_bad_output_affects_its_own_call_at_most(pool, model):
 
 
 def test_a_server_that_a_call_has_frozen_is_replaced(pool, model):
-    model.script = use("pid", "freeze", "pid")
-    taskset = sharing(command=RAW_SERVER, ready_s=59)
-    before, frozen, after = tool_results(
-        play(pool, model.agent(timeouts={"tool": 1}), None, taskset)
-    )
-    assert frozen == "Error: freeze did not finish in 1 s"
+    def call(name, **timeouts):  # They are the task's, so that all calls go to one server.
+        model.script, taskset = use(name), sharing(command=RAW_SERVER, ready_s=59)
+        return tool_results(play(pool, model.agent(), Question(timeouts=timeouts), taskset))[0]
+
+    before = call("pid")
+    assert call("pid") == before
+    assert call("freeze", tool=1) == "Error: freeze did not finish in 1 s"
+    after = call("pid", tool=5)  # Less than the replacement takes, which must not count.
     assert after.startswith("pid ")
     assert after != before
 

@@ -135,24 +135,26 @@ def test_a_rollouts_own_toolset_is_not_started_again_with_its_memory_lost(pool, 
 
 
 def test_a_hung_process_is_replaced_and_only_its_cause_is_scored(pool, model, tmp_path):
-    taskset, gate = sharing(placement="process", folder=tmp_path), model.gate()
+    taskset = sharing(placement="process", folder=tmp_path)
+    together, later = model.gate(), model.gate()
 
     async def script(request):
         if request.prompt == "victim":
-            await gate.wait()
-            return follow(("add", {"item": "a"}))(request)
-        if request.turn == 3:
-            await later.wait()
+            await together.wait()
+            return follow(run("time.sleep(1000)"))(request)
+        if request.turn in (2, 3):
+            await (together if request.turn == 2 else later).wait()
         return follow(("hang", {}), ("hang", {"block": True}), ("add", {"item": "a"}))(request)
 
-    model.script, later = script, model.gate()
-    victim = pool.submit(taskset, Counted(prompt="victim"), model.agent(timeouts={"tool": 2}))
-    cause = pool.submit(taskset, Counted(prompt="p"), model.agent(timeouts={"tool": 1}))
-    wait_until(lambda: logged(tmp_path).count("hanging") == 2)
-    gate.open()
+    # The victim's time runs out while the process is being checked, from 3 s to 8 s.
+    model.script = script
+    victim = pool.submit(taskset, Counted(prompt="victim", timeouts={"tool": 6}), model.agent())
+    cause = pool.submit(taskset, Counted(prompt="p", timeouts={"tool": 3}), model.agent())
+    wait_until(lambda: together.waiting == 2 and "released" in logged(tmp_path))
+    together.open()
     assert "answered nothing for 5 s" in victim.result(60).error.message
     later.open()
-    assert tool_results(cause.result(60)) == ["Error: hang did not finish in 1 s"] * 2 + ["p: a"]
+    assert tool_results(cause.result(60)) == ["Error: hang did not finish in 3 s"] * 2 + ["p: a"]
     assert logged(tmp_path)[:5] == ["setup", "hanging", "released", "hanging", "setup"]
 
 

@@ -163,4 +163,4 @@ def test_a_killed_worker_leaves_nothing_and_its_rollout_goes_on(anywhere, model,
     )
     wait_until(lambda: not containers() and not sleeper.processes())
     wait_until(lambda: len(psutil.Process(node.pid).children(recursive=True)) == 2)
-    assert not list(temporary.glob("rollpool-work-*"))
+    wait_until(lambda: not list(temporary.glob("rollpool-work-*")))

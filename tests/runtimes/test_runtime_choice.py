@@ -10,6 +10,7 @@ import pytest
 
 import rollpool as rp
 from support.model import calls
+from support.processes import wait_until
 from support.quiz import Question, Quiz, play
 from support.sandboxes import Sleeper, Workshop, in_turn, require_bubblewrap, results, sh, work
 
@@ -151,7 +152,7 @@ def test_a_users_runtime_is_copied_started_and_stopped_for_each_rollout(pool, mo
         trace = play(pool, agent, Keeping(), Workshop())
         assert results(trace)[0]["stdout"] == trace.artifacts["out"].content == "made\n"
     assert [path.read_text() for path in tmp_path.glob("*/stopped")] == ["1", "1"]
-    assert not sleeper.processes()
+    wait_until(lambda: not sleeper.processes())  # This runtime kills it, and does not wait.
 
 
 def test_a_rollout_that_needs_no_runtime_starts_none(pool, model, tmp_path):

@@ -10,9 +10,10 @@ import pytest
 import rollpool as rp
 from rollpool_worker.runtimes import budget
 from rollpool_worker.runtimes.site import Site
+from support.holding import hold
 from support.model import calls
 from support.processes import wait_until
-from support.quiz import Question
+from support.quiz import Question, Quiz, play
 from support.sandboxes import Sleeper, Workshop, in_turn, results, sh
 
 pytestmark = pytest.mark.slow
@@ -33,19 +34,30 @@ class Alone(Question):
 
     async def setup(self, runtime: rp.Runtime):
         os.mkdir(self.folder)
-        await runtime.run(["sleep", "0.2"])
+        await runtime.run(["true"])
 
     async def finalize(self):
         os.rmdir(self.folder)
 
 
+class NeverReady(Question):
+    async def setup(self):
+        await asyncio.Event().wait()
+
+
 def test_workers_share_one_budget_and_waiting_uses_up_no_deadline(model, tmp_path):
-    task = Alone(folder=str(tmp_path / "held"), sandbox=WHOLE_NODE, timeouts={"setup": 2})
+    gate = hold(model)
+    task = Alone(folder=str(tmp_path / "held"), sandbox=WHOLE_NODE, timeouts={"setup": 6})
     with rp.Pool(workers=2) as pool:
         futures = [pool.submit(Workshop(), task, model.agent()) for _ in range(12)]
+        wait_until(lambda: gate.waiting, "the first to get the node")
+        # The others wait for longer than their deadline.
+        assert play(pool, model.agent(), NeverReady(timeouts={"setup": 7}), Quiz()).error
+        assert gate.waiting == 1
+        gate.open()
         traces = [future.result(60) for future in futures]
     assert [trace.error for trace in traces] == [None] * 12
-    assert max(trace.timing["setup"] for trace in traces) > 2
+    assert max(trace.timing["setup"] for trace in traces) > 6
 
 
 def test_the_room_of_a_killed_worker_is_given_back(model, cluster):
@@ -121,7 +133,7 @@ def test_an_attempt_takes_the_folder_of_a_frozen_one_which_then_does_it_no_harm(
         cluster.workers(2)
         os.kill(frozen["pid"], signal.SIGSTOP)
         wait_until(lambda: gate.waiting == 2, "the second attempt", 60)
-        assert first not in sleeper.processes()
+        wait_until(lambda: first not in sleeper.processes())
         os.kill(frozen["pid"], signal.SIGCONT)
         wait_until(lambda: not Path(f"/proc/{frozen['pid']}").exists())
         gate.open()

@@ -11,6 +11,7 @@ from seat_kit import Seats, by_model, play, requests_to, said
 import rollpool as rp
 from rollpool_episode.tracefile import encode_line
 from support.agents import PROGRAMS, python
+from support.fence import catch_up
 from support.model import calls, completion, refusal
 from support.processes import wait_until
 
@@ -370,8 +371,7 @@ def test_after_a_lost_worker_no_seat_is_asked_again(pool, model, tmp_path):
     taskset = Seats(others={"user": model.agent(model="u"), "judge": model.agent(model="j")})
     future = pool.submit(taskset, Judged(pid_file=str(pid_file)), model.agent())
     wait_until(lambda: gate.waiting, "the second verdict")
-    for _ in range(2):  # By the second answer, the broker has read what the worker had sent.
-        pool.status()
+    catch_up(pool)
     os.kill(int(pid_file.read_text()), signal.SIGKILL)
     wait_until(lambda: any(request.dropped for request in model.requests), "the worker's end")
     gate.open()

@@ -11,6 +11,7 @@ import rollpool as rp
 from rollpool_episode import tokenlog
 from rollpool_episode.tracefile import encode_line
 from support.agents import Doubling, steps
+from support.fence import catch_up
 from support.model import calls, completion, logprob, prompt_ids, refusal, reply_ids, with_tokens
 from support.processes import rollpool, wait_until
 from support.quiz import Question, play
@@ -257,6 +258,7 @@ def test_tokens_sampled_before_a_worker_is_killed_are_replayed(pool, model, tmp_
     model.script = held
     future = pool.submit(Doubling(), Located(folder=str(tmp_path)), model.agent(tokens=True))
     wait_until(lambda: gate.waiting)
+    catch_up(pool)
     os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
     wait_until(lambda: model.requests[2].dropped)
     gate.open()

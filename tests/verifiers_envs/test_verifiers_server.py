@@ -3,6 +3,7 @@
 rollpool runs beside verifiers here, so with the oldest openai and mcp that both allow.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -17,6 +18,15 @@ from support.model import prompt_ids, reply_ids
 from support.processes import is_running, wait_until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2 * PATIENCE_S)]
+
+
+def host_under(server):
+    """Parents come first, so a fork of the host is not taken for it."""
+    for process in psutil.Process(server.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # The harnesses' programs come and go.
+            if "rollpool_host" in str(process.cmdline()):
+                return process
+    raise AssertionError("no process runs verifiers")
 
 
 def test_an_episode_outlives_its_worker_and_comes_with_exact_tokens(cluster, model):
@@ -45,8 +55,7 @@ def test_an_episode_outlives_its_worker_and_comes_with_exact_tokens(cluster, mod
     assert address.startswith("tcp://127.0.0.1:")
     order(address)
     wait_until(lambda: killed.waiting, "the simulated user's last turn", PATIENCE_S)
-    family = psutil.Process(server.pid).children(recursive=True)
-    (host,) = [p for p in family if is_running(p) and "rollpool_host" in str(p.cmdline())]
+    host = host_under(server)
     left = [host, *host.children(recursive=True)]
     os.kill(host.ppid(), signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, left)), "the worker's processes to go")
