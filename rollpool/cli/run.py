@@ -125,6 +125,10 @@ def run(ctx: click.Context, /, **_: Any) -> None:
     TASKSET is a built-in or installed name (gsm8k, math, wordle, ...), a data file, hf:OWNER/NAME,
     file.py:Class or module:Class.
     """
+    from rollpool.client.embedded import head_start
+
+    if ctx.params["broker"] is None and ctx.params["http"] is None:
+        ctx.with_resource(head_start())
     from rollpool.cli.suite import execute_all
 
     raise SystemExit(execute_all(options.typed(ctx)))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollpool.client.core import ClientCore
-from rollpool.client.embedded import Embedded
+from rollpool.client.embedded import Embedded, start_embedded
 from rollpool.client.jobs import JobTable
 from rollpool.client.mailbox import Mailbox
 from rollpool_protocol import log, wire
@@ -66,16 +66,17 @@ class Connection:
         if isinstance(self._target, NodeSettings):
             try:
                 async with asyncio.timeout(_EMBEDDED_START_S):
-                    while len((await self.status()).workers) < self._target.workers.min:
+                    # Detailed, since a late reply may be taken for that of the user's first call.
+                    while len((await self.status(True)).workers) < self._target.workers.min:
                         await asyncio.sleep(0.005)
             except TimeoutError:
                 raise PoolError(f"the workers did not start in {_EMBEDDED_START_S:g} s") from None
 
-    async def status(self) -> PoolStatus:
+    async def status(self, detailed: bool = False) -> PoolStatus:
         self._status = None
         while self._status is None:
             await self._until(lambda: self.core.is_welcome)
-            self.core.link.send(wire.StatusRequest())
+            self.core.link.send(wire.StatusRequest(detailed))
             with contextlib.suppress(TimeoutError):  # The frame may be lost with its session.
                 await asyncio.wait_for(self._until(lambda: self._status is not None), 1)
         return self._status
@@ -158,7 +159,7 @@ class Connection:
         if isinstance(self._target, Remote):
             self._address = self._target.address
         else:
-            self._embedded = Embedded(self._target, self._page)
+            self._embedded = start_embedded(self._target, self._page)
             self._address = self._embedded.address
         key = self._target.key if isinstance(self._target, Remote) else None
         self._socket = DialSocket(self._address, self._id, key)

@@ -103,5 +103,5 @@ class Desk:
                 core.set_bookmark(key, None)
 
     async def status(self) -> dict[str, Any]:
-        status: dict[str, Any] = msgspec.to_builtins(await self.connection.status())
+        status: dict[str, Any] = msgspec.to_builtins(await self.connection.status(detailed=True))
         return status

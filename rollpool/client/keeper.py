@@ -1,11 +1,13 @@
 """The process that keeps an embedded pool: it supervises the workers, and restarts the broker.
 
-It ends everything when its owner writes to standard input, or dies.
+Its owner writes the settings to standard input, as a line. An empty line ends everything, and so
+does the owner's death.
 """
 
 import asyncio
 import gc
 import os
+import select
 import shutil
 import signal
 import sys
@@ -23,7 +25,7 @@ from rollpool_worker.node.supervisor import Supervisor
 
 _TEARDOWN_ON_CLOSE_S, _TEARDOWN_ON_DEATH_S = 30.0, 2.0
 _MOST_FAILED_STARTS = 5
-_OWNER_CHECK_S = 0.25
+_OWNER_CHECK_S = 1.0
 
 
 class _Broker:
@@ -52,12 +54,9 @@ class _Broker:
 
 
 class _Keeper:
-    def __init__(
-        self, address: str, folder: str, settings: NodeSettings, owner: int, page: list[int]
-    ) -> None:
+    def __init__(self, address: str, folder: str, owner: int, page: list[int]) -> None:
         """`page` is empty, or has the descriptor of a listening socket for the live page."""
-        self._address, self._owner, self._page = address, owner, page
-        self._folder, self._settings = folder, settings
+        self._address, self._folder, self._owner, self._page = address, folder, owner, page
         self._failed_starts = 0
         # Most of what these two import is loaded here already, and nothing runs here yet.
         gc.freeze()
@@ -65,12 +64,28 @@ class _Keeper:
         self._forker = Forker(folder, fork=True, withheld=page)
         self._broker = _Broker(address, page, beside=self._forker)
 
-    async def run(self) -> None:
+    def run(self) -> None:
+        try:
+            if line := self._first_line().strip():
+                uvloop.run(self._supervise(msgspec.json.decode(line, type=NodeSettings)))
+        finally:
+            for child in self._broker.process, self._forker.process:
+                child.kill()
+                child.wait()
+
+    def _first_line(self) -> bytes:
+        while not select.select([0], [], [], _OWNER_CHECK_S)[0]:
+            if os.getppid() != self._owner:
+                return b""
+        with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # Leaves the next line.
+            return unbuffered.readline()
+
+    async def _supervise(self, settings: NodeSettings) -> None:
         self._loop = asyncio.get_running_loop()
         self._supervisor = Supervisor(
             self._address,
             self._folder,
-            self._settings,
+            settings,
             lambda: [self._broker.process.pid],
             forker=self._forker,
         )
@@ -78,11 +93,7 @@ class _Keeper:
         self._loop.add_reader(0, self._on_owner_input)
         self._loop.add_signal_handler(signal.SIGTERM, self._supervisor.stop, False)
         self._check_owner()
-        try:
-            await self._supervisor.run()
-        finally:
-            self._broker.process.kill()
-            self._broker.process.wait()
+        await self._supervisor.run()
 
     def _on_broker_exit(self) -> None:
         self._loop.remove_reader(self._broker.output)
@@ -109,10 +120,9 @@ class _Keeper:
             self._supervisor.stop(False, _TEARDOWN_ON_DEATH_S)
 
 
-def _keep(address: str, folder: str, settings: str, owner: str, *page: str) -> None:
-    node = msgspec.json.decode(settings, type=NodeSettings)
+def _keep(address: str, folder: str, owner: str, *page: str) -> None:
     try:
-        uvloop.run(_Keeper(address, folder, node, int(owner), [*map(int, page)]).run())
+        _Keeper(address, folder, int(owner), [*map(int, page)]).run()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

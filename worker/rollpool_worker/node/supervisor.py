@@ -36,6 +36,8 @@ _MOST_FAILED_STARTS = 5
 _MOST_QUARANTINES = 4
 _QUARANTINE_LINGER_S = 1.0
 _REPORT_EVERY_S = 0.5
+# A node with nothing to do wakes less often, though in time for a stall that begins meanwhile.
+_IDLE_AFTER_S, _IDLE_TICK_S, _IDLE_REPORT_EVERY_S = 2.0, 0.5, 2.0
 _ABSENT_BROKER_S = 5.0
 _MEMORY_SHARE = 0.9
 _ROOM_FOR_IMPORTS = 2 << 30  # A taskset that imports PyTorch should fit, however many workers.
@@ -68,7 +70,7 @@ class Supervisor:
         memory_for = usable / self._memory_limit_bytes
         self._scaler = Scaler(settings.workers, resources.cpu_limit(), memory_for)
         self._demand = wire.Demand(0, 0)
-        self._quarantine_needed_at = self._reported_at = 0.0
+        self._quarantine_needed_at = self._reported_at = self._busy_at = 0.0
         self._exits: deque[wire.WorkerExited] = deque(maxlen=64)
         self._failed_starts = 0
         self._warned_of: str | None = None
@@ -147,15 +149,18 @@ class Supervisor:
             self._loop.call_later(grace_s, self.stop, False)
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(BEAT_S, self._tick)
         now = time.monotonic()
+        if self.stopping or not all(watch.is_idle(now) for watch in self._workers.values()):
+            self._busy_at = now
+        idle = now - self._busy_at > _IDLE_AFTER_S
+        self._timer = self._loop.call_later(_IDLE_TICK_S if idle else BEAT_S, self._tick)
         for watch in self._workers.values():
             watch.inspect(now, self._settings.stall_s)
             if watch.started:
                 self._failed_starts = 0
         if now >= self._kill_at:
             self._empty.set()
-        if now - self._reported_at >= _REPORT_EVERY_S:
+        if now - self._reported_at >= (_IDLE_REPORT_EVERY_S if idle else _REPORT_EVERY_S):
             self._reported_at = now
             vitals = [
                 wire.Vitals(id, round(w.cpu, 3), w.memory_bytes, round(w.lag_s, 3))

@@ -17,6 +17,7 @@ from rollpool_worker.node.stall import Stall
 _WARN_STALL_S = 5.0
 _SHORT_STALL_S = 0.5  # A stall is studied from this long on, and for as long again.
 _CPU_WINDOW_S = 0.5
+_IDLE_CPU = 0.05
 # A worker retires itself at its limit. One that runs on to this multiple is past helping.
 HARD_MEMORY_MULTIPLE = 1.5
 
@@ -57,6 +58,11 @@ class Watch:
     @property
     def capacity(self) -> int:
         return int(self.board.vitals[boards.CAPACITY])
+
+    def is_idle(self, now: float) -> bool:
+        """Short rollouts may fall between two looks, but they show in its CPU."""
+        beating = now - self.board.vitals[boards.BEAT] < _SHORT_STALL_S
+        return beating and not self.in_flight and self.cpu < _IDLE_CPU
 
     def forked(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
