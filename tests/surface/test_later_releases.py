@@ -1,0 +1,180 @@
+"""What this release stores must still be recognised after classes have grown.
+
+Never write a sample or an expected value here again: they stand for what users have on disk.
+"""
+
+import hashlib
+import itertools
+import json
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pytest
+from pydantic import Field
+
+import rollpool as rp
+from rollpool.cli.folder import RunFolder
+from rollpool.client.bookmarks import describe_changes, identity, lasting_settings
+from rollpool.client.plan import Plan
+from rollpool.tasksets import BUILT_IN
+from rollpool.tasksets.arithmetic import Arithmetic
+from rollpool.trainers.rows import TaskFinder
+from rollpool_episode.agent import public_fields
+from rollpool_episode.rows import decode_task, dump_task
+from rollpool_episode.trace import Labels
+from support.model import calls
+from support.processes import wait_until
+from support.quiz import Question, Quiz, tool_results
+
+SAMPLES = Path(__file__).with_name("samples")
+FOLDER = SAMPLES.parents[1] / "cli" / "samples" / "format-1"
+AGENT = rp.Agent(model="m", base_url="http://127.0.0.1:1/v1", tokens=rp.Tokens(routed_experts=True))
+ROW = (
+    '{"prompt":"é","system_prompt":null,"id":null,"timeouts":{"setup":5.0},'
+    '"sandbox":{"cpus":0.5},'
+    '"rubric":{"format":1,"criteria":[{"text":"It is short.","weight":1.0,"name":null}]},'
+    '"marks":[1,2]}'
+)
+
+
+class Essay(rp.Task):
+    rubric: rp.Rubric
+    marks: set[int]
+
+
+class LaterEssay(Essay):
+    rollpool_priority: int | None = None
+
+
+ESSAY = {
+    "prompt": "é",
+    "timeouts": {"setup": 5},
+    "sandbox": rp.Sandbox(cpus=0.5),
+    "rubric": ["It is short."],
+    "marks": {2, 1},
+}
+
+
+@pytest.mark.parametrize("cls", [Essay, LaterEssay])
+def test_a_row_keeps_its_bytes_which_journals_and_datasets_know_it_by(cls):
+    assert dump_task(cls(**ESSAY)).decode() == ROW
+
+
+def test_a_field_of_a_later_release_travels_once_it_is_set():
+    task = LaterEssay(**ESSAY, rollpool_priority=0)
+    assert decode_task(LaterEssay, dump_task(task)) == task
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("alphabet-sort", "170c668da36b"),
+        ("arithmetic", "ac33af7aecfe"),
+        ("code-golf", "8e4a23084ebc"),
+        ("lean", "5209f6748a08"),
+        ("reverse-text", "77addcd2f308"),
+        ("scratchpad", "109858ef9fd8"),
+        ("wordle", "e0074a67933e"),
+    ],
+)
+def test_a_built_in_taskset_gives_the_tasks_that_stored_runs_began_with(name, digest):
+    tasks = itertools.islice(pkgutil.resolve_name(BUILT_IN[name])().load(), 20)
+    assert hashlib.sha256(b"".join(map(dump_task, tasks))).hexdigest()[:12] == digest
+
+
+class LaterQuiz(Quiz):
+    name = "Quiz"
+    hints: list[str] = Field(default_factory=lambda: ["none"])
+
+
+def test_settings_that_are_newer_than_a_record_had_their_defaults():
+    stored = lasting_settings(Plan(Quiz(), AGENT))
+    del stored["agent"]["replay"], stored["agent"]["tokens"]["continue_aborted"]
+
+    def changes(taskset, agent):
+        return describe_changes(stored, lasting_settings(Plan(taskset, agent)), taskset)
+
+    assert changes(LaterQuiz(), AGENT) == ""
+    assert (
+        changes(LaterQuiz(hints=[]), AGENT) == 'taskset.settings.hints was ["none"] and is now []'
+    )
+    resampling = rp.Tokens(routed_experts=True, continue_aborted=False)
+    other = AGENT.model_copy(update={"tokens": resampling})
+    assert changes(Quiz(), other) == "agent.tokens.continue_aborted was true and is now false"
+
+
+def test_an_agent_keeps_its_identity_when_it_gains_fields():
+    now, before = public_fields(AGENT), {"model": "m", "tokens": {"routed_experts": True}}
+    known = {
+        identity(Labels("Quiz", json.dumps(fields).encode())).hex() for fields in (now, before)
+    }
+    assert known == {"451b9ae0a806d6dfc474f56d75a12dfdd477f9579308683ca7db211b6ff547f2"}
+
+
+def test_a_folder_of_a_later_format_is_refused_and_left_alone(tmp_path):
+    shutil.copytree(FOLDER, folder := tmp_path / "run")
+    (folder / "run.json").write_text(later := '{"format": 2}')
+    with pytest.raises(rp.UsageError, match=r"has format 2.*Upgrade rollpool"):
+        RunFolder(folder, {}, Quiz(), None, rerun_errors=False, accept_changes=True)
+    assert (folder / "run.json").read_text() == later
+
+
+def test_a_dataset_row_of_a_later_format_is_refused():
+    with pytest.raises(rp.UsageError, match=r"has format 2.*Upgrade rollpool"):
+        TaskFinder(Quiz()).find({"rollpool_task": "2:whatever"})
+
+
+def test_a_toolset_may_have_any_private_attribute():
+    class Market(rp.Toolset):
+        _offers = ("apples",)
+
+        @rp.tool
+        async def browse(self) -> str:
+            """List the offers."""
+            return self._offers[0]
+
+    class Shopping(Quiz):
+        def toolsets(self):
+            return [Market()]
+
+    browsing = calls(("browse", {}))["choices"][0]["message"]
+    trace = rp.debug(Shopping(), Question(), [browsing, "42"])
+    assert tool_results(trace) == ["apples"]
+
+
+@pytest.mark.slow
+def test_a_named_run_carries_on_after_its_taskset_gains_a_setting(cluster, model):
+    cluster.broker()
+    cluster.node()
+    with rp.Pool.connect(cluster.address, run="run") as pool:
+        assert len(list(pool.run(Quiz(size=4), model.agent(), tasks=3))) == 3
+    with rp.Pool.connect(cluster.address, run="run") as pool:
+        assert [trace.task_index for trace in pool.run(LaterQuiz(size=4), model.agent())] == [3]
+        assert len(list(pool.run(LaterQuiz(size=4, hints=[]), model.agent()))) == 4
+
+
+@pytest.mark.slow
+def test_a_named_run_of_an_earlier_release_carries_on(cluster, model, tmp_path):
+    """Its client had moved past task 0. Task 1 was done, and 2 and 3 had each made a tool call.
+
+    Its job names another version of rollpool, so no worker of this one will load it.
+    """
+    (state := tmp_path / "state").mkdir()
+    shutil.copy(SAMPLES / "named-run-1.journal", state / "journal.sqlite")
+    cluster.broker("--state", state)
+    cluster.node()
+    cluster.workers(1)
+    wait_until(lambda: cluster.status()["demand"] == 0, "the stored job to be refused")
+    model.script = lambda request: "New."
+    with rp.Pool.connect(cluster.address, run="first") as pool:
+        agent = model.agent(sampling={"temperature": 1})
+        traces = list(pool.run(Arithmetic(calculator=True), agent, tasks=6))
+    assert sorted((t.task_index, tool_results(t), t.last_reply) for t in traces) == [
+        (1, ["42"], "Stored."),
+        (2, ["42"], "New."),
+        (3, ["42"], "New."),
+        (4, [], "New."),
+        (5, [], "New."),
+    ]
+    assert len(model.requests) == 4
