@@ -59,7 +59,11 @@ class Service:
     async def play_groups(
         self, tasks: Sequence[Task], agent: Agent, rollouts: int
     ) -> AsyncGenerator[Trace, None]:
-        """Traces as they finish. Closing the generator cancels the rest."""
+        """Traces as they finish. Closing the generator cancels the rest.
+
+        A group starts whole. The one whose turn it is keeps the slots that come free, or single
+        rollouts could starve it.
+        """
         held, finished = Counter[int](), Counter[int]()
 
         async def admitted() -> AsyncIterator[Task]:

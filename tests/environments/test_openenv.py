@@ -11,7 +11,7 @@ from environments_kit import descendants, kill_worker_at_turn, python_of
 import rollpool as rp
 from rollpool.adapters.openenv import OpenEnv
 from rollpool.adapters.openenv.actions import Actions, observation_text
-from rollpool.adapters.openenv.server import Server, read_server
+from rollpool.adapters.openenv.server import Server, read_server, reserve_port
 from rollpool.adapters.openenv.session import Refused
 from support.agents import steps
 from support.processes import is_running, rollpool
@@ -80,6 +80,13 @@ def test_urls_are_read_and_hold_no_secrets():
         with pytest.raises(ValueError) as refusal:
             OpenEnv(server=bad)
         assert "hunter2" not in str(refusal.value)
+
+
+def test_the_port_for_a_server_is_taken_until_a_server_binds_it():
+    address = "127.0.0.1", reserve_port()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    socket.create_server(address).close()
 
 
 def test_a_server_that_is_not_there_stops_the_run_with_the_cause(pool, model):

@@ -8,6 +8,7 @@ import pytest
 from task_apps import ECHOES, served
 
 import rollpool as rp
+from support.holding import hold
 from support.model import calls, refusal
 from support.processes import wait_until
 
@@ -120,6 +121,16 @@ def test_traces_come_as_they_finish_and_leaving_cancels_the_rest(app):
             wait_until(lambda: gate.waiting == SLOTS)
         wait_until(lambda: gate.waiting == 0)
     assert len(app.model.requests) == 2 * (SLOTS + 1)
+
+
+def test_a_caller_that_leaves_while_its_group_waits_gives_every_slot_back(app):
+    gate = hold(app.model)
+    with closing(app.send("/traces", {"tasks": [1, 2], "rollouts": SLOTS - 1})):
+        wait_until(lambda: gate.waiting == SLOTS - 1)  # The second group has the last slot.
+    wait_until(lambda: gate.waiting == 0)
+    with closing(app.send("/traces", {"tasks": [1], "rollouts": SLOTS})):
+        wait_until(lambda: gate.waiting == SLOTS)
+    wait_until(lambda: gate.waiting == 0)
 
 
 def test_all_callers_share_the_concurrency(app):

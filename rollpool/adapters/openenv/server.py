@@ -39,6 +39,18 @@ def read_server(text: str) -> str | list[str]:
     return f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}{path}"
 
 
+def reserve_port() -> int:
+    """A port that no other program is given while the server starts, which takes seconds.
+
+    Hanging up first leaves it in TIME_WAIT. Servers bind such a port, as they set SO_REUSEADDR.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        with socket.create_connection(address):
+            listener.accept()[0].close()
+    return int(address[1])
+
+
 class Server(Sidecar):
     def __init__(self, server: str, cwd: str | None, pass_env: Sequence[str]) -> None:
         found = read_server(server)
@@ -52,8 +64,7 @@ class Server(Sidecar):
         self._moved_at = self._reached_at = 0.0
 
     def launch(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
+        port = str(reserve_port())
         self._url = f"http://127.0.0.1:{port}"
         # Many environments run the model's code, so the worker's keys stay behind.
         env = {name: os.environ[name] for name in self._variables if name in os.environ}

@@ -22,6 +22,7 @@ _CHUNK_BYTES = 1 << 18
 _TAIL_BYTES = 2000
 _ENDS_BYTES = 200
 _GRACE_S = 1.0
+_EXIT_S = 10.0  # From the end of its output to its exit status, on a crowded machine.
 _SHORTEST_SECRET = 8
 
 
@@ -78,7 +79,7 @@ class Child:
     async def obituary(self) -> str:
         """How it ended. Call this once its lines have run out."""
         assert self._watching is not None
-        await asyncio.wait([self._watching], timeout=_GRACE_S)
+        await asyncio.wait([self._watching], timeout=_EXIT_S)
         how = "closed its output"
         if self._watching.done() and not self._watching.cancelled():
             code = self._watching.result()

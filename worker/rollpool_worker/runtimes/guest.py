@@ -341,6 +341,8 @@ class Guest:
             before, self.disk_used = self.disk_used, disk_usage(self.folders) - self.disk_at_start
             if self.disk_used > max(before, limits["disk"]):  # One may still run, to free space.
                 self.punish(f"over the limit of {limits['disk']:,} bytes of disk")
+                # What they wrote until they died must not count against the next command.
+                self.disk_used = disk_usage(self.folders) - self.disk_at_start
             self.disk_watch_at = began + max(_DISK_WATCH_S, 10 * (time.monotonic() - began))
 
     def punish(self, why: str) -> None:
