@@ -12,6 +12,10 @@ class Fault(Exception):
         self.failure = Failure(kind, encodable(message), code)
 
 
+class Lost(Fault):
+    """A process that served the rollout has died. It gets as many attempts as after a crash."""
+
+
 class Halt(Exception):
     """Ends the agent's play. What it has done so far is scored."""
 

@@ -1,6 +1,8 @@
 """Tasks that another framework plays and scores. Adapters subclass this; it is not public."""
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from rollpool_episode.task import Task
 from rollpool_episode.trace import Trace
@@ -8,6 +10,10 @@ from rollpool_protocol.events import Outcome
 
 if TYPE_CHECKING:
     from rollpool_worker.rollout.play import Play
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Step = Callable[Concatenate["Play", P], Awaitable[T]]
 
 
 class ForeignTask(Task):
@@ -22,3 +28,17 @@ class ForeignTask(Task):
     async def score_group(self, play: "Play", traces: list[Trace]) -> Outcome:
         """Called if the class marks it with `@group_reward`. Returns the group's verdict."""
         raise NotImplementedError
+
+
+def unless_foreign(method: Callable[..., Awaitable[T]]) -> Callable[[Step[P, T]], Step[P, T]]:
+    """Marks a step of ours that a ForeignTask takes over, with its own version of `method`."""
+
+    def mark(ours: Step[P, T]) -> Step[P, T]:
+        @functools.wraps(ours)
+        def step(play: "Play", /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+            taker = getattr(play.task, method.__name__) if play.job.plan.is_foreign else ours
+            return taker(play, *args, **kwargs)
+
+        return step
+
+    return mark

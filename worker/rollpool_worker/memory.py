@@ -13,6 +13,7 @@ _TRIM_EVERY_S = 2.0
 # A full collection walks every live object, so a busy worker makes them rarely.
 _BUSY_TRIM_EVERY_S = 30.0
 _BUSY_ROLLOUTS = 32
+_OBJECTS_PER_ROLLOUT, _LEAST_ROOM = 100, 200
 
 
 class Memory(enum.Enum):
@@ -31,10 +32,21 @@ class MemoryKeeper:
         self._trims_owed = 0
         self._progress = 0
         self._over_before_trim = False
+        self.room = _LEAST_ROOM
+        """How many rollouts may start together without setting off the collector."""
+
+    def make_room(self, in_flight: int) -> None:
+        """Rollouts in flight are not garbage, and walking them costs a tenth of playing them."""
+        if (room := max(_LEAST_ROOM, 2 * in_flight)) != self.room:
+            self.room = room
+            gc.set_threshold(room * _OBJECTS_PER_ROLLOUT)
 
     def check(self, in_flight: int, progress: int) -> Memory:
         """Trim if it is time to. `progress` is any count that moves when work is done."""
-        if progress != self._progress or in_flight:
+        busy = progress != self._progress or in_flight > _BUSY_ROLLOUTS
+        if in_flight < self.room // 4:
+            self.make_room(in_flight)
+        if busy or in_flight:
             # Two, since idle connections and threads go only some time after the work.
             self._progress, self._trims_owed = progress, 2
         share = self._process.memory_info().rss / self._limit_bytes
@@ -42,7 +54,7 @@ class MemoryKeeper:
             if share > 1 and self._over_before_trim:
                 return Memory.OVER
             self._over_before_trim = False
-            calm = in_flight > _BUSY_ROLLOUTS and share < _PRESSURE_SHARE
+            calm = busy and share < _PRESSURE_SHARE
             interval = _BUSY_TRIM_EVERY_S if calm else _TRIM_EVERY_S
             if share > 1 or (self._trims_owed and self._loop.time() - self._trimmed_at > interval):
                 self._over_before_trim = share > 1

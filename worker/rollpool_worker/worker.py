@@ -7,7 +7,9 @@ import math
 import os
 import signal
 import socket
+import threading
 import time
+from collections import deque
 
 from rollpool_protocol import log, wire
 from rollpool_protocol.events import Interrupted
@@ -32,6 +34,8 @@ from rollpool_worker.services import Services
 
 _SPARE_FILES, _FILES_PER_ROLLOUT = 128, 4
 _TICKS_PER_CHORE, _TICKS_PER_REPORT = 3, 10
+_TICKS_BEFORE_DOZING, _DOZE_S = 10, 1.0
+_STARTS_PER_TURN = 256  # Thousands at once would keep the loop from its ticks and its replies.
 _STAGES_REPORTED = 256
 _GOODBYE_S = 2.0
 
@@ -47,6 +51,12 @@ class Worker:
         self._memory = MemoryKeeper(spec.memory_limit_bytes)
         self._rollouts: dict[int, Rollout] = {}
         self._started = 0
+        self._starts_left = _STARTS_PER_TURN
+        self._unstarted: deque[tuple[Rollout, wire.Assign]] = deque()
+        self._ticks = self._idle_ticks = 0
+        self._ticked_at = time.monotonic()
+        self._dozing: asyncio.TimerHandle | None = None
+        self._awake = threading.Event()
         files = (raise_file_limit() - _SPARE_FILES) // _FILES_PER_ROLLOUT
         self._capacity = max(1, min(spec.capacity, files))
         self._hand_back_at = math.inf
@@ -74,7 +84,8 @@ class Worker:
             self._loop.add_signal_handler(number, self._drain, grace_s)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, graces)
         self._board.vitals[boards.CAPACITY] = self._capacity
-        self._tick(time.monotonic(), 0)
+        threading.Thread(target=self._show_gil_is_free, daemon=True).start()
+        self._wake()
         await self._drained.wait()
         self._core.leave()
         await self._jobs.close_all()
@@ -87,13 +98,16 @@ class Worker:
     # What the core asks of its host.
 
     def load_job(self, job: wire.WireJob) -> None:
+        self._wake()
         if not self._drained.is_set():
             self._jobs.load(job)
 
     def close_job(self, job: int) -> None:
+        self._wake()
         self._jobs.close(job)
 
     def start(self, attempt: Attempt, assign: wire.Assign) -> None:
+        self._wake()
         job = self._jobs.open.get(assign.task.job)
         if self._board.vitals[boards.NODE_CLOSING]:
             job = None
@@ -105,8 +119,16 @@ class Worker:
         rollout = self._rollouts[assign.lease] = Rollout(self._services, job, attempt, self._ended)
         self._started += 1
         self._services.subprocesses.admit(assign.lease)
-        self._board.vitals[boards.IN_FLIGHT] = len(self._rollouts)
-        rollout.start(assign)
+        self._board.vitals[boards.IN_FLIGHT] = in_flight = len(self._rollouts)
+        if in_flight > self._memory.room:
+            self._memory.make_room(in_flight)
+        if self._starts_left:
+            self._starts_left -= 1
+            rollout.start(assign)
+        else:
+            if not self._unstarted:
+                self._loop.call_soon(self._start_more)
+            self._unstarted.append((rollout, assign))
 
     def revoke(self, lease: int, hand_back: bool) -> None:
         if rollout := self._rollouts.get(lease):
@@ -121,6 +143,15 @@ class Worker:
             log.error(f"the broker refuses this worker: {refusal}", worker=self._spec.id)
             self._status = REFUSED_STATUS
             self._drain(0)
+
+    def _start_more(self) -> None:
+        self._starts_left = _STARTS_PER_TURN
+        while self._unstarted and self._starts_left:
+            self._starts_left -= 1
+            rollout, assign = self._unstarted.popleft()
+            rollout.start(assign)
+        if self._unstarted:
+            self._loop.call_soon(self._start_more)
 
     def _ended(self, lease: int) -> None:
         del self._rollouts[lease]
@@ -142,6 +173,7 @@ class Worker:
     def _drain(self, grace_s: float) -> None:
         """Take no more work, and hand back what has not finished within the grace period."""
         self._hand_back_at = min(self._hand_back_at, time.monotonic() + grace_s)
+        self._wake()
         self._board.vitals[boards.LEAVING] = 1
         self._core.grant(0)
         if not self._rollouts:
@@ -153,9 +185,43 @@ class Worker:
         for rollout in list(self._rollouts.values()):
             rollout.hand_back("its worker was leaving")
 
-    def _tick(self, last: float, count: int) -> None:
+    def _show_gil_is_free(self) -> None:
+        while self._awake.wait():
+            self._board.vitals[boards.GIL_BEAT] = time.monotonic()
+            time.sleep(TICK_S)
+
+    def _wake(self) -> None:
+        """Call before anything that may set a deadline."""
+        self._idle_ticks = 0
+        if not self._awake.is_set():
+            if self._dozing is not None:
+                self._dozing.cancel()
+            self._awake.set()
+            self._ticked_at = now = time.monotonic()
+            self._board.vitals[boards.BEAT] = self._board.vitals[boards.GIL_BEAT] = now
+            self._loop.call_later(TICK_S, self._tick)
+
+    def _doze(self) -> None:
+        """With no deadline to watch, each tick would be a wake-up for nothing."""
+        if self._services.clock.scopes:
+            self._wake()
+            return
+        self._awake.clear()
+        self._dozing = self._loop.call_later(_DOZE_S, self._doze)
+        # Dated ahead, so that the supervisor expects nothing sooner.
+        self._board.vitals[boards.BEAT] = time.monotonic() + _DOZE_S - TICK_S
+        self._board.vitals[boards.LAG] = 0.0
+        self._do_chores()
+
+    def _tick(self) -> None:
         now, clock, vitals = time.monotonic(), self._services.clock, self._board.vitals
-        self._loop.call_later(TICK_S, self._tick, now, count + 1)
+        last, self._ticked_at = self._ticked_at, now
+        self._ticks = count = self._ticks + 1
+        self._idle_ticks = 0 if self._rollouts or clock.scopes else self._idle_ticks + 1
+        if self._idle_ticks > _TICKS_BEFORE_DOZING:
+            self._doze()
+            return
+        self._loop.call_later(TICK_S, self._tick)
         clock.advance(now - last)
         vitals[boards.CLOCK], vitals[boards.BEAT] = clock.now, now
         vitals[boards.LAG] = max(0.0, now - last - TICK_S)

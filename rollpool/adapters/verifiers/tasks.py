@@ -16,7 +16,7 @@ from rollpool_episode.trace import Trace
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.events import Call, ErrorKind, Outcome
 from rollpool_protocol.text import encodable, shorten
-from rollpool_worker.faults import Fault
+from rollpool_worker.faults import Fault, Lost
 from rollpool_worker.foreign import ForeignTask
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ async def _result(answer: Answer, kind: ErrorKind) -> Any:
     try:
         return answer.result()
     except HostLost as error:
-        raise Fault("harness", str(error), "host_lost") from None
+        raise Lost("harness", str(error), "host_lost") from None
     except HostError as error:
         raise Fault(kind, shorten(str(error), _ERROR_CHARS)) from None
 

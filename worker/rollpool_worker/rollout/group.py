@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping, Set
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ from rollpool_episode.trace import Trace
 from rollpool_protocol.events import Outcome, decode_chunk
 from rollpool_protocol.text import encodable
 from rollpool_worker.faults import Fault
-from rollpool_worker.foreign import ForeignTask
+from rollpool_worker.foreign import ForeignTask, unless_foreign
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.signatures import Method
 
@@ -29,10 +29,9 @@ async def score_group(play: Play) -> Outcome:
     return await compare(play, [_trace(play, row.task, member) for member in row.members])
 
 
+@unless_foreign(ForeignTask.score_group)
 async def compare(play: Play, traces: list[Trace]) -> Outcome:
     plan, indexes = play.job.plan, [trace.rollout_index for trace in traces]
-    if plan.is_foreign:
-        return await cast(ForeignTask, play.task).score_group(play, traces)
     seats: dict[str, tuple[Scores, Totals]] = {
         seat: ({index: {} for index in indexes}, dict.fromkeys(indexes, 0.0))
         for seat in (MAIN, *(method.seat for method in plan.group_rewards))

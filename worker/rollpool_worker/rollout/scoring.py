@@ -3,22 +3,21 @@
 import inspect
 import math
 import reprlib
-from typing import Any, cast
+from typing import Any
 
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.seating import MAIN
 from rollpool_protocol.events import Outcome
 from rollpool_protocol.text import encodable
 from rollpool_worker.faults import Fault
-from rollpool_worker.foreign import ForeignTask
+from rollpool_worker.foreign import ForeignTask, unless_foreign
 from rollpool_worker.rollout.play import Play
 from rollpool_worker.signatures import Method
 
 
+@unless_foreign(ForeignTask.score)
 async def score(play: Play) -> Outcome:
     plan = play.job.plan
-    if plan.is_foreign:
-        return await cast(ForeignTask, play.task).score(play)
     metrics: dict[str, float] = {}
     scores: dict[str, tuple[float, dict[str, float]]] = {}
     for method in plan.rewards:

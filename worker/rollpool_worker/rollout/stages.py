@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from rollpool_episode.errors import user_traceback
 from rollpool_episode.grouping import WHOLE_GROUP
@@ -17,8 +17,8 @@ from rollpool_protocol.events import ErrorKind, Failure, Interrupted, Outcome
 from rollpool_protocol.text import shorten
 from rollpool_worker.clock import Expired, Scope, seconds_since
 from rollpool_worker.core import FINISHED, RETURNED, RUNNING, Attempt
-from rollpool_worker.faults import Fault, Halt
-from rollpool_worker.foreign import ForeignTask
+from rollpool_worker.faults import Fault, Halt, Lost
+from rollpool_worker.foreign import ForeignTask, unless_foreign
 from rollpool_worker.harnesses.choice import run_harness
 from rollpool_worker.jobs import Job
 from rollpool_worker.rollout.digest import digest, stage_of
@@ -94,9 +94,9 @@ class Rollout:
         except Expired:
             ending = self._revoked
         except Fault as fault:
-            ending = self._failed(fault.failure)
+            ending = self._failed(fault)
         except Exception as error:
-            ending = self._failed(Failure("crash", f"bug in rollpool: {user_traceback(error)}"))
+            ending = self._failed(Fault("crash", f"bug in rollpool: {user_traceback(error)}"))
         self._scope = None
         assert ending is not None
         teardown_s = 0.0
@@ -223,14 +223,15 @@ class Rollout:
                 await play.stored()
             self._scope = None
 
-    def _failed(self, failure: Failure) -> Outcome | Interrupted:
+    def _failed(self, fault: Fault) -> Outcome | Interrupted:
+        failure = fault.failure
         if failure.code == "budget_spent":
             return Outcome("cancelled", "budget_spent")
         failure = Failure(failure.kind, self._job.redact(failure.message), failure.code)
         if self._play is not None and failure.code not in _FINAL_CODES and failure.kind != "crash":
             earlier = self._play.recorder.history.interruptions
             retries = self._job.agent.retries.get(failure.kind, 0)
-            if failure.code == "host_lost":  # An adapter's process, which is part of its worker.
+            if isinstance(fault, Lost):
                 retries = max(retries, self._job.limits.crash_attempts - 1)
             if sum(event.kind == failure.kind for event in earlier) < retries:
                 reason = f"{failure.kind} error: {shorten(failure.message, 500)}"
@@ -267,12 +268,14 @@ def _completed(outcome: Outcome, play: Play) -> Outcome:
     return outcome
 
 
+@unless_foreign(ForeignTask.conduct)
+def _conduct(play: Play) -> Awaitable[None]:
+    return run_harness(play) if play.job.plan.play is None else play.seats().drive()
+
+
 async def _rollout(play: Play) -> None:
     try:
-        if play.job.plan.is_foreign:
-            await cast(ForeignTask, play.task).conduct(play)
-        else:
-            await (run_harness(play) if play.job.plan.play is None else play.seats().drive())
+        await _conduct(play)
     except Exception as error:
         # An SDK turns our answer into an exception of its own.
         raise play.ending or play.last_refusal or error from error.__cause__
