@@ -10,9 +10,8 @@ from rollpool_protocol.heap import trim_heap
 
 _PRESSURE_SHARE = 0.8
 _TRIM_EVERY_S = 2.0
-# A full collection walks every live object, so a busy worker makes them rarely.
-_BUSY_TRIM_EVERY_S = 30.0
-_BUSY_ROLLOUTS = 32
+# A full collection walks every live object and holds up every rollout, so they are made rarely.
+_BUSY_COLLECT_EVERY_S = 30.0
 _OBJECTS_PER_ROLLOUT, _LEAST_ROOM = 100, 200
 
 
@@ -27,7 +26,7 @@ class MemoryKeeper:
         self._limit_bytes = limit_bytes
         self._process = psutil.Process()
         self._loop = asyncio.get_running_loop()
-        self._trimmed_at = self._loop.time()
+        self._trimmed_at = self._collected_at = self._loop.time()
         self._trimming: asyncio.Future[None] | None = None
         self._trims_owed = 0
         self._progress = 0
@@ -43,10 +42,10 @@ class MemoryKeeper:
 
     def check(self, in_flight: int, progress: int) -> Memory:
         """Trim if it is time to. `progress` is any count that moves when work is done."""
-        busy = progress != self._progress or in_flight > _BUSY_ROLLOUTS
+        busy = progress != self._progress or in_flight > 0
         if in_flight < self.room // 4:
             self.make_room(in_flight)
-        if busy or in_flight:
+        if busy:
             # Two, since idle connections and threads go only some time after the work.
             self._progress, self._trims_owed = progress, 2
         share = self._process.memory_info().rss / self._limit_bytes
@@ -54,15 +53,16 @@ class MemoryKeeper:
             if share > 1 and self._over_before_trim:
                 return Memory.OVER
             self._over_before_trim = False
-            calm = busy and share < _PRESSURE_SHARE
-            interval = _BUSY_TRIM_EVERY_S if calm else _TRIM_EVERY_S
-            if share > 1 or (self._trims_owed and self._loop.time() - self._trimmed_at > interval):
+            now = self._loop.time()
+            if share > 1 or (self._trims_owed and now - self._trimmed_at > _TRIM_EVERY_S):
                 self._over_before_trim = share > 1
-                self._trim()
+                self._trim(now, calm=busy and share < _PRESSURE_SHARE)
         return Memory.FINE if share < _PRESSURE_SHARE else Memory.TIGHT
 
-    def _trim(self) -> None:
+    def _trim(self, now: float, calm: bool) -> None:
         self._trims_owed = max(0, self._trims_owed - 1)
-        self._trimmed_at = self._loop.time()
-        gc.collect()
+        self._trimmed_at = now
+        if not calm or now - self._collected_at > _BUSY_COLLECT_EVERY_S:
+            self._collected_at = now
+            gc.collect()
         self._trimming = self._loop.run_in_executor(None, trim_heap)
