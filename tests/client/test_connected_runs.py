@@ -140,7 +140,9 @@ def test_an_absent_broker_or_worker_is_named_with_the_way_out(cluster, model):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"address": "http://x"}, {"address": None}, {"run": ""}, {"patience": None}], ids=str
+    "wrong",
+    [{"address": "http://x"}, {"address": None}, {"run": ""}, {"patience_s": None}],
+    ids=str,
 )
 def test_wrong_arguments_to_connect_are_refused(wrong):
     with pytest.raises(rp.UsageError, match=next(iter(wrong))):
