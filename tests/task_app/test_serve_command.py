@@ -29,7 +29,7 @@ URL = ["--base-url", "http://127.0.0.1:1/v1"]  # Nothing gets as far as calling 
         (URL, "--http HOST:PORT"),
         (["--http", "nowhere", *URL], "not an HTTP address"),
         (["--http", "0", "--local"], "add --model"),
-        (["--http", "0", "--allow-url", "ftp://127.0.0.1", *URL], "--allow-url: 'ftp"),
+        (["--http", "0", "--allow-url", "ftp://127.0.0.1", *URL], "--allow-url: it is not an http"),
     ],
 )
 def test_bad_usage(flags, advice):
