@@ -38,7 +38,8 @@ class Proxy:
             if asked.get("stream"):
                 raise UsageError("the proxy does not stream")
         body = jsontext.encode(self._profile.fitted(asked.get("model"), asked))
-        status, _, data = await self._post(headers, body)
+        response = await self._post(headers, body)
+        status, data = response.status, response.body
         if status >= 300:
             for secret in (secret for secret in self._secrets if len(secret) >= 8):
                 data = data.replace(secret.encode(), b"[secret]")

@@ -10,8 +10,9 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from rollpool_worker.board import THREADS, Board
 from rollpool_worker.clock import Scope
@@ -26,8 +27,7 @@ class Abandoned(BaseException):
     """Raised inside a thread whose result nobody waits for any more."""
 
 
-@dataclass(slots=True, eq=False)
-class _Job:
+class _Job(msgspec.Struct, eq=False):
     call: Callable[[], Any]
     owner: int
     scope: Scope

@@ -55,7 +55,7 @@ class UserCode:
 
     async def in_thread(self, call: Callable[[], Any], owner: int, scope: Scope) -> Any:
         result = await self.threads.run(call, owner, scope)
-        if inspect.iscoroutine(result):  # An `async def` behind a plain decorator.
+        if isinstance(result, types.CoroutineType):  # An `async def` behind a plain decorator.
             return await self.marked(result, owner, scope)
         return result
 

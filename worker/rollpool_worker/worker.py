@@ -124,7 +124,7 @@ class Worker:
             self._memory.make_room(in_flight)
         if self._starts_left:
             self._starts_left -= 1
-            rollout.start(assign)
+            rollout.spawn(assign)
         else:
             if not self._unstarted:
                 self._loop.call_soon(self._start_more)
@@ -149,7 +149,7 @@ class Worker:
         while self._unstarted and self._starts_left:
             self._starts_left -= 1
             rollout, assign = self._unstarted.popleft()
-            rollout.start(assign)
+            rollout.spawn(assign)
         if self._unstarted:
             self._loop.call_soon(self._start_more)
 

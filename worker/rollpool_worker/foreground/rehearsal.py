@@ -93,4 +93,4 @@ def as_reply(play: Play, message: Message, finish_reason: str | None = None) -> 
     """Read as a server's would be. Raises BadReply."""
     finish_reason = finish_reason or ("tool_calls" if message.get("tool_calls") else "stop")
     data = jsontext.encode({"choices": [{"message": message, "finish_reason": finish_reason}]})
-    return reply_of(jsontext.decode(data), data, play.job.limits, [])
+    return reply_of(jsontext.decode(data), play.job.limits, [])

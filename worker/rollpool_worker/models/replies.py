@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 ABORTS = ("abort", "server_interrupted")
 _MAX_TOKENS = 1 << 40
-_WORTH_SCANNING_BYTES = 4096  # Beyond this it is quicker to walk the message.
 _CONTENTS = (str, list, type(None))
 
 
@@ -45,7 +44,7 @@ class Reply(msgspec.Struct, gc=False):
 
 def read_reply(data: bytes, limits: Limits, api: Api) -> Reply:
     completion, notes = decode_reply(data, api)
-    return reply_of(completion, data, limits, notes)
+    return reply_of(completion, limits, notes)
 
 
 def decode_reply(data: bytes, api: Api) -> tuple[Any, Notes]:
@@ -72,7 +71,7 @@ def first_choice(completion: Any) -> tuple[Json, str]:
     return choice, finish_reason
 
 
-def reply_of(completion: Any, data: bytes, limits: Limits, notes: Notes) -> Reply:
+def reply_of(completion: Any, limits: Limits, notes: Notes) -> Reply:
     choice, finish_reason = first_choice(completion)
     if finish_reason in ABORTS:
         raise Aborted(finish_reason)
@@ -82,26 +81,28 @@ def reply_of(completion: Any, data: bytes, limits: Limits, notes: Notes) -> Repl
         raise BadReply("the reply holds no choice with a message")
     if not isinstance(message := choice["message"], dict):
         raise BadReply("the reply's choice is malformed")
-    deep = limits.nesting
-    suspect = len(data) > _WORTH_SCANNING_BYTES or jsontext.may_nest_beyond(data, deep)
-    if suspect and jsontext.nested_beyond(message, deep):
-        raise BadReply(too_deep("the reply", limits))
     if not isinstance(message.get("content"), _CONTENTS):
         raise BadReply("the reply's content is neither text nor a list of parts")
     message["role"] = "assistant"
-    if calls := message.get("tool_calls"):
-        if not isinstance(calls, list):
-            raise BadReply("the reply's tool calls are not a list")
-        message["tool_calls"] = _tool_calls(calls)
-    message = canonical(message)
+    try:
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = _tool_calls(calls)
+        body = jsontext.encode(message := canonical(message))
+    except RecursionError:
+        raise BadReply(too_deep("the reply", limits)) from None
+    deep = limits.nesting
+    if jsontext.may_nest_beyond(body, deep) and jsontext.nested_beyond(message, deep):
+        raise BadReply(too_deep("the reply", limits))
     read = written = 0
     if isinstance(usage := completion.get("usage"), dict):
         read, written = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
-    return Reply(message, jsontext.encode(message), finish_reason, read, written, tuple(notes))
+    return Reply(message, body, finish_reason, read, written, tuple(notes))
 
 
-def _tool_calls(calls: list[Any]) -> list[dict[str, Any]]:
+def _tool_calls(calls: Any) -> list[dict[str, Any]]:
     """Each with a name, arguments as text, and an id of its own for its result to answer."""
+    if not isinstance(calls, list):
+        raise BadReply("the reply's tool calls are not a list")
     ids: set[str] = set()
     for position, call in enumerate(calls):
         function = call.get("function") if isinstance(call, dict) else None

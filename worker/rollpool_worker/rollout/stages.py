@@ -65,7 +65,7 @@ class Rollout:
     def stage(self) -> str:
         return stage_of(self._play)
 
-    def start(self, assign: wire.Assign) -> None:
+    def spawn(self, assign: wire.Assign) -> None:
         # Not through the loop's factory, which is for the tasks of users' code.
         self._task = asyncio.Task(self.run(assign), loop=self._services.clock.loop)
 

@@ -97,7 +97,7 @@ class Capture(ABC):
         choice["message"], choice["finish_reason"] = self._message(draft, exact, choice)
         if self._aborts or self._straddles or exact.flaw:
             notes += self._remarks(exact)
-        reply = reply_of(completion, data, limits, notes)
+        reply = reply_of(completion, limits, notes)
         if before or not (reply.prompt_tokens and reply.completion_tokens):
             reply.prompt_tokens = len(exact.prompt) // ID_BYTES
             reply.completion_tokens = exact.count
