@@ -34,6 +34,19 @@ def test_a_decorator_on_the_wrong_class_is_refused(pool, model, taskset, task, w
         play(pool, model.agent(), task, taskset)
 
 
+def test_a_toolset_whose_methods_lack_the_decorator_is_refused(pool, model):
+    class Calculator(rp.Toolset):
+        def add(self, a: int, b: int) -> int:
+            return a + b
+
+    class Sums(Quiz):
+        def toolsets(self):
+            return [Calculator()]
+
+    with pytest.raises(rp.PoolError, match=r"Calculator has no tools\. Put @rp\.tool"):
+        list(pool.run(Sums(), model.agent()))
+
+
 def test_a_wrong_url_is_not_taken_for_a_slow_model(model, tmp_path):
     model.script = lambda request: refusal(404, "Not Found")
     flags = ["--model", "m", "--base-url", model.url.removesuffix("/v1"), "--out", tmp_path]

@@ -110,6 +110,8 @@ class Toolbox:
             raise UsageError(str(down)) if self._is_shared else Fault("tool", str(down)) from None
 
     def _mount(self, toolset: Toolset, tools: Sequence[Offer], keeper: Keeper | None) -> None:
+        if not tools and not _may_have_no_tools(toolset):
+            raise UsageError(f"{type(toolset).__name__} has no tools. Put @rp.tool on its methods.")
         for tool in tools:
             mounted = Mounted(toolset, tool, keeper)
             if other := self.tools.get(tool.name):
@@ -125,6 +127,12 @@ class Toolbox:
     def _offer(self) -> None:
         if self.tools:
             self.options = {"tools": msgspec.Raw(jsontext.encode(self.schemas()))}
+
+
+def _may_have_no_tools(toolset: Toolset) -> bool:
+    """A server decides what it offers, and a toolset may be there just to start something."""
+    hooks = "_rollpool_offers", "setup", "teardown"
+    return isinstance(toolset, MCPServer) or any(hasattr(toolset, name) for name in hooks)
 
 
 def _label(mounted: Mounted) -> str:
