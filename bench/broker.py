@@ -127,7 +127,7 @@ def _be_workers(address: str, key: keys.Key | None, trial: Trial) -> None:
                 finished += 1
 
     raise_file_limit()
-    keep_heap_trimmable()
+    keep_heap_trimmable(buffering=True)
     zmq.Context.instance().max_sockets = 4 * trial.workers + 64
     uvloop.run(serve())
 
@@ -155,6 +155,8 @@ class _Client(_StandIn):
             id = self._awaited.pop(message.ticket, None)
             if id is None or message.log != _LOG or message.attempts != 1:
                 sys.exit(f"trace {message.ticket} came twice, or is not what its worker sent")
+            if not self._read:
+                self.socket.wake()
             self._read.append(id)
         elif type(message) is wire.StatusReply:
             self.workers = len(message.status.workers)
@@ -257,7 +259,7 @@ def main() -> int:
         "--json", action="store_true", help="only the ceilings without and with the journal"
     )
     given = parser.parse_args()
-    keep_heap_trimmable()
+    keep_heap_trimmable(buffering=True)
     ceiling = Trial(given.seconds)
     if given.json:
         for journal in (False, True):

@@ -28,6 +28,12 @@ class BrokerCore:
         self._pid = pid
         self._next_report = 0.0
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a tick a second is enough."""
+        ledger = self.ledger
+        return not (ledger.absent or ledger.settled or any(j.users for j in ledger.jobs.values()))
+
     def restore(self, read: Callable[[], Iterable[Record]], now: float) -> None:
         self.ledger.now, self.ledger.history.now = now, now + self.ledger.history.epoch
         restore(self.ledger, read)

@@ -19,6 +19,7 @@ from rollpool_broker.statefolder import MOUNTS, StateFolder
 from rollpool_protocol.errors import PoolError, UsageError
 
 FORMAT = 1
+_PAGE_BYTES = 16 << 10  # Each costs two system calls, and a small commit writes few anyway.
 _ROW_BYTES = 256 << 20  # SQLite takes up to 10 ** 9.
 _LAST_ROW = struct.Struct("<Q")
 _SCHEMA = f"""
@@ -59,6 +60,8 @@ class Journal:
                 f"the journal in {self.folder} has format {version}, and this release reads up "
                 f"to {FORMAT}. Upgrade rollpool, or give another --state folder."
             )
+        db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+        db.execute(f"PRAGMA wal_autocheckpoint = {(4 << 20) // _PAGE_BYTES}")
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
@@ -127,8 +130,8 @@ class Journal:
     def shrink(self) -> None:
         """Give some of the space left by a burst back to the file system."""
         try:
-            if self._db.execute("PRAGMA freelist_count").fetchone()[0] > 4096:
-                self._db.executescript("PRAGMA incremental_vacuum(2048)")
+            if self._db.execute("PRAGMA freelist_count").fetchone()[0] > 1024:
+                self._db.executescript("PRAGMA incremental_vacuum(512)")
             self._state.check_held()
         except (sqlite3.Error, OSError) as error:
             raise self._unwritable(error) from None

@@ -46,7 +46,7 @@ def serve(
             await server.stopped
 
     raise_file_limit()
-    keep_heap_trimmable()
+    keep_heap_trimmable(buffering=True)
     os.umask(0o077)
     journal = None
     if state is not None:

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from rollpool_broker.journal import Journal
 
 _TICK_S = 0.1
-# Changes that nobody is to hear of wait this long to share a commit with some that are.
-_COMMIT_DELAY_S = 0.005
+# A commit costs as much CPU as a whole rollout, so on a fast disk they are kept this far apart.
+_COMMIT_GAP_S = 0.002
 _TRIM_EVERY_S = 10.0
 # ZeroMQ reports a disconnection a moment before it stops routing to that peer.
 _PROBE_DELAY_S = 0.005
@@ -54,7 +54,7 @@ class BrokerServer(ListenSocket):
         self._listener = Listener(Spilled.read)
         self._compactor: Compactor | None = None
         self._uncommitted: list[Record] = []
-        self._commit_timer: asyncio.TimerHandle | None = None
+        self._next_commit, self._commit_awaited = 0.0, False
         if journal is not None:
             self._core.restore(lambda: self._spilling(journal.read()), time.monotonic())
             self._compactor = Compactor(self._core.ledger, journal)
@@ -65,6 +65,7 @@ class BrokerServer(ListenSocket):
         self._probe_due = self._someone_left = False
         self._loop.set_exception_handler(self._on_exception)
         self._loop.call_soon(self._tick)
+        self._nap: asyncio.TimerHandle | None = None  # The next tick, while they are slow.
 
     @property
     def ledger(self) -> Ledger:
@@ -97,7 +98,7 @@ class BrokerServer(ListenSocket):
         error = context.get("exception")
         self.stop(error if isinstance(error, Exception) else PoolError(context["message"]))
 
-    def _on_frame(self, peer: str, frame: bytes, trusted: bool) -> None:
+    def _on_frame(self, peer: str, frame: memoryview, trusted: bool) -> None:
         ledger = self._core.ledger
         known = peer in ledger.workers or peer in ledger.clients or peer in ledger.nodes
         messages = self._listener.on_frame(peer, frame, known)
@@ -123,11 +124,14 @@ class BrokerServer(ListenSocket):
         self.wake()
 
     def _tick(self) -> None:
-        self._loop.call_later(_TICK_S, self._tick)
-        now = time.monotonic()
+        self._nap, now = None, time.monotonic()
         self._handle(Tick())
-        if self._compactor is not None and self._compactor.is_busy:
+        if self._is_compacting:
             self._commit()
+        if self._has_work:
+            self._loop.call_later(_TICK_S, self._tick)
+        else:  # A little more, since a timer that fired early would skip a pulse.
+            self._nap = self._loop.call_later(self._pulse_every_s + _TICK_S, self._tick)
         if now >= self._next_pulse:
             self._next_pulse = now + self._pulse_every_s
             self._listener.pulse(if_idle=not self._someone_left)  # The probe may have been early.
@@ -138,6 +142,14 @@ class BrokerServer(ListenSocket):
             trim_heap()
             if self._journal is not None:
                 self._journal.shrink()
+
+    @property
+    def _is_compacting(self) -> bool:
+        return self._compactor is not None and self._compactor.is_busy
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._uncommitted) or self._is_compacting or not self._core.is_idle
 
     def _handle(self, stimulus: Stimulus) -> None:
         effects = self._core.handle(stimulus, time.monotonic())
@@ -151,24 +163,32 @@ class BrokerServer(ListenSocket):
             # Recovery goes first.
             self._loop.call_later(_TICK_S, partial(log.warning, text, worker=worker))
         self._uncommitted += effects.records
-        if self._listener.has_output:
+        if self._uncommitted or self._listener.has_output:
             self.wake()
-        elif self._uncommitted and self._commit_timer is None:
-            self._commit_timer = self._loop.call_later(_COMMIT_DELAY_S, self._commit)
+        if self._nap is not None and self._has_work:
+            self._nap.cancel()
+            self._nap = None
+            self._loop.call_later(_TICK_S, self._tick)
         self._spill()
 
     def _commit(self) -> None:
-        if self._commit_timer is not None:
-            self._commit_timer.cancel()
-            self._commit_timer = None
         if self._compactor is not None:
             records, self._uncommitted = self._uncommitted, []
             self._compactor.commit(records)
 
+    def _end_gap(self) -> None:
+        self._next_commit, self._commit_awaited = 0.0, False
+        self.wake()
+
     def _write_frames(self) -> None:
-        # While this waits for the disk, ZeroMQ gathers the frames for the next commit.
         if self._uncommitted:
-            self._commit()
+            if (now := time.monotonic()) < self._next_commit:
+                if not self._commit_awaited:
+                    self._commit_awaited = True
+                    self._loop.call_later(self._next_commit - now, self._end_gap)
+                return
+            self._next_commit = now + _COMMIT_GAP_S
+            self._commit()  # While this waits for the disk, ZeroMQ gathers frames for the next.
         gone = {peer for peer, frame in self._listener.frames() if not self._send(peer, frame)}
         for peer in gone:
             self._listener.forget(peer)

@@ -1,11 +1,10 @@
-"""The things a broker keeps track of."""
+"""The things a broker keeps track of. Not structs, whose fields take ten times as long to set."""
 
 from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-
-from msgspec import Struct, field
+from dataclasses import dataclass, field
 
 from rollpool_broker.history import Record, story_so_far
 from rollpool_broker.meter import Meter
@@ -34,28 +33,26 @@ QUEUED, LEASED, PARKED, DONE, GONE = Stage
 READY = Readiness.READY
 
 
-class _Thing(Struct, eq=False):
-    pass
-
-
-class Run(_Thing):
+@dataclass(slots=True, eq=False)
+class Run:
     serial: int
     name: str
     named: bool
     token: int
     client: str  # The last to attach, whether or not it is still there.
     attached: bool = False
-    rollouts: dict[str, Rollout] = {}
-    jobs: dict[int, Job] = {}
-    bookmarks: dict[str, bytes] = {}
+    rollouts: dict[str, Rollout] = field(default_factory=dict)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    bookmarks: dict[str, bytes] = field(default_factory=dict)
     unattended_since: float | None = None
     policy: wire.Policy | None = None  # As the workers are told it.
     asked: int | None = None  # The serial of its client's policy, until that is answered.
-    awaited: set[str] = set()  # Workers that have yet to obey it.
+    awaited: set[str] = field(default_factory=set)  # Workers that have yet to obey it.
     hold_ends: float | None = None  # Unless its client is back by then.
 
 
-class Job(_Thing):
+@dataclass(slots=True, eq=False)
+class Job:
     serial: int
     run: Run
     spec: wire.WireJob
@@ -69,11 +66,12 @@ class Job(_Thing):
     crashes: int = 0
     complaint: str | None = None  # From the last worker that could not start it.
     failed: bool = False
-    notices: set[str] = set()
+    notices: set[str] = field(default_factory=set)
     unplaceable_since: float | None = None
 
 
-class Rollout(_Thing):
+@dataclass(slots=True, eq=False)
+class Rollout:
     serial: int
     task: wire.WireTask
     job: Job
@@ -82,7 +80,7 @@ class Rollout(_Thing):
     parked: bool = False  # No attempt may start until it is submitted again.
     stage: Stage = PARKED
     cancelled: bool = False
-    log: list[bytes] = []
+    log: list[bytes] = field(default_factory=list)
     events: int = 0
     attempts: int = 0
     strikes: int = 0  # Crashes it was suspected of.
@@ -107,7 +105,8 @@ class Rollout(_Thing):
 Queue = OrderedDict[int, Rollout]
 
 
-class Lease(_Thing):
+@dataclass(slots=True, eq=False)
+class Lease:
     id: int
     rollout: Rollout
     job: Job
@@ -117,27 +116,29 @@ class Lease(_Thing):
     digest: Digest | None = None
 
 
-class Cohort(_Thing):
+@dataclass(slots=True, eq=False)
+class Cohort:
     """Suspects of one crash, to be run together and apart from all other work."""
 
     job: Job
     queue: Queue = field(default_factory=OrderedDict)
 
 
-class Worker(_Thing):
+@dataclass(slots=True, eq=False)
+class Worker:
     id: str
     hello: wire.WorkerHello | None = None  # None while it is known only from the journal.
     connected: bool = False
     capacity: int = 0
-    leases: dict[int, Lease] = {}
-    jobs: dict[int, Readiness] = {}
+    leases: dict[int, Lease] = field(default_factory=dict)
+    jobs: dict[int, Readiness] = field(default_factory=dict)
     vitals: wire.Vitals | None = None
     exit: wire.WorkerExited | None = None
     entry: int = 0  # Which of its entries in the roster is the current one.
-    servers: list[ServerStatus] = []
-    resources_used: dict[str, int] = {}
+    servers: list[ServerStatus] = field(default_factory=list)
+    resources_used: dict[str, int] = field(default_factory=dict)
     name: str = "unknown"  # HOST:PID.
-    stages: dict[int, str] = {}
+    stages: dict[int, str] = field(default_factory=dict)
 
     @property
     def quarantine(self) -> bool:
@@ -148,7 +149,8 @@ class Worker(_Thing):
             self.resources_used[name] = self.resources_used.get(name, 0) + times * count
 
 
-class Node(_Thing):
+@dataclass(slots=True, eq=False)
+class Node:
     id: str
     demand: wire.Demand | None = None  # The last it was told.
     hello: wire.NodeHello = field(default_factory=lambda: wire.NodeHello(""))

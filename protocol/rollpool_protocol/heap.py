@@ -5,12 +5,9 @@ import os
 from collections.abc import Callable
 from functools import cache
 
-# By glibc's variable, which overrides ours: the number of the `mallopt` parameter, and its value.
-_SETTINGS = {
-    "MALLOC_ARENA_MAX": (-8, 2),
-    "MALLOC_TRIM_THRESHOLD_": (-1, 1 << 20),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 4 << 20),
-}
+# glibc's variables, which override us, and the numbers of the same parameters for `mallopt`.
+_PARAMETERS = {"MALLOC_ARENA_MAX": -8, "MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+_THRIFTY, _BUFFERING = (2, 1 << 20, 4 << 20), (1, 32 << 20, 16 << 20)
 
 
 @cache
@@ -24,9 +21,14 @@ def trim_heap() -> None:
         trim(0)
 
 
-def keep_heap_trimmable() -> None:
-    """Left alone, each thread's arena comes to keep tens of megabytes that no trim reaches."""
+def keep_heap_trimmable(buffering: bool = False) -> None:
+    """Left alone, each thread's arena comes to keep tens of megabytes that no trim reaches.
+
+    A process that is `buffering` keeps what it frees until `trim_heap`. Else every large frame
+    that it passes on would fault its pages in anew.
+    """
     if _malloc_trim() is not None:
-        for variable, (parameter, value) in _SETTINGS.items():
+        values = _BUFFERING if buffering else _THRIFTY
+        for (variable, parameter), value in zip(_PARAMETERS.items(), values, strict=True):
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(parameter, value)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from rollpool_protocol.errors import ProtocolError
-from rollpool_protocol.session import Gap, Kind, Session, control_frame, parse_frame
+from rollpool_protocol.session import REFUSED, RESET, Gap, Session, control_frame, parse_frame
 from rollpool_protocol.wire import Message
 
 # What is held, all together, for peers that have not yet said who they are.
@@ -67,11 +67,11 @@ class Dialer:
         session = self._session
         try:
             frame = parse_frame(data)
-            if frame.kind is Kind.REFUSED:
+            if frame.kind is REFUSED:
                 raise ProtocolError(str(frame.payload, "utf-8", "replace"))
             if session is None or frame.session != session.id:
                 return
-            if frame.kind is Kind.RESET:
+            if frame.kind is RESET:
                 self.last_words = str(frame.payload, "utf-8", "replace")
                 raise Gap
             messages = session.receive(frame)
@@ -97,12 +97,14 @@ class Listener:
         self._control: list[tuple[str, bytes]] = []
         self._strangers: set[str] = set()  # Those in the middle of a message.
 
-    def on_frame(self, peer: str, data: bytes, known: bool = True) -> list[Message] | None:
+    def on_frame(
+        self, peer: str, data: bytes | memoryview, known: bool = True
+    ) -> list[Message] | None:
         """The messages that a frame completes, or None if it has ended the peer's session."""
         session = self._sessions.get(peer)
         try:
             frame = parse_frame(data)
-            if frame.kind in (Kind.REFUSED, Kind.RESET):
+            if frame.kind is REFUSED or frame.kind is RESET:
                 raise ProtocolError("only a broker may send that frame")
             if session is None or frame.session > session.id:
                 session = self._sessions[peer] = Session(frame.session, self._resolve)
@@ -115,7 +117,7 @@ class Listener:
             elif not known:
                 self._bound_strangers(peer)
         except Gap:
-            self._control.append((peer, control_frame(Kind.RESET, frame.session)))
+            self._control.append((peer, control_frame(RESET, frame.session)))
             self.forget(peer)
             return None
         except ProtocolError as error:
@@ -139,7 +141,7 @@ class Listener:
         return bool(self._has_output or self._control)
 
     def refuse(self, peer: str, reason: str) -> None:
-        self._control.append((peer, control_frame(Kind.REFUSED, text=reason)))
+        self._control.append((peer, control_frame(REFUSED, text=reason)))
         self.forget(peer)
 
     def forget(self, peer: str) -> None:
@@ -157,7 +159,7 @@ class Listener:
                 raise ProtocolError(f"a greeting is over the limit of {STRANGERS_BYTES:,} bytes")
             if largest == latest:
                 raise Gap
-            self._control.append((largest, control_frame(Kind.RESET, self._sessions[largest].id)))
+            self._control.append((largest, control_frame(RESET, self._sessions[largest].id)))
             self.forget(largest)
 
     def pulse(self, if_idle: bool = False) -> None:
@@ -169,7 +171,7 @@ class Listener:
     def abandon(self, reason: str) -> None:
         """Drop all that is unsent, and tell every peer why."""
         for peer, session in list(self._sessions.items()):
-            self._control.append((peer, control_frame(Kind.RESET, session.id, reason)))
+            self._control.append((peer, control_frame(RESET, session.id, reason)))
             self.forget(peer)
 
     def frames(self) -> Iterator[tuple[str, bytes]]:

@@ -37,7 +37,9 @@ class Kind(enum.IntEnum):
     PULSE = 5
 
 
-_KINDS = {kind.value: kind for kind in Kind}
+# Reading a member from its class costs ten times as much, in code that runs for every frame.
+REFUSED, RESET, BATCH, PART, URGENT, PULSE = _KINDS = tuple(Kind)
+_NOTHING = memoryview(b"")
 
 
 class Frame(msgspec.Struct, gc=False):
@@ -56,16 +58,16 @@ def control_frame(kind: Kind, session: int = 0, text: str = "") -> bytes:
     return HEADER.pack(_MAGIC, VERSION, kind, session, 0, 0) + text.encode(errors="replace")
 
 
-def parse_frame(data: bytes) -> Frame:
-    if len(data) < HEADER.size or not data.startswith(_MAGIC):
+def parse_frame(data: bytes | memoryview) -> Frame:
+    if len(data) < HEADER.size or data[:2] != _MAGIC:
         raise ProtocolError("the peer does not speak rollpool's protocol")
     _, version, kind, session, number, acked = HEADER.unpack_from(data)
-    if version != VERSION and kind != Kind.REFUSED:
+    if version != VERSION and kind != REFUSED:
         raise ProtocolError(
             f"protocol version {version} cannot talk to protocol version {VERSION}. "
             "Install the same release of rollpool on every machine."
         )
-    if kind not in _KINDS:
+    if kind > PULSE:
         raise ProtocolError(f"unknown kind of frame: {kind}")
     return Frame(_KINDS[kind], session, number, acked, memoryview(data)[HEADER.size :])
 
@@ -77,7 +79,7 @@ class Session:
         self._encoder = msgspec.msgpack.Encoder(enc_hook=resolve)
         self._waiting: deque[Message] = deque()
         self._urgent: list[Message] = []
-        self._unsent = memoryview(b"")
+        self._unsent = _NOTHING
         self._parts = bytearray()
         self._frames_sent = self._frames_received = self._frames_if_idle = 0
         self._bytes_sent = self._bytes_acked = 0
@@ -121,17 +123,17 @@ class Session:
             if urgent and (full or self._waiting or len(self._unsent) > FRAME_BYTES):
                 for start in range(0, len(urgent), _URGENT_PER_FRAME):
                     some = urgent[start : start + _URGENT_PER_FRAME]
-                    yield self._frame(Kind.URGENT, self._encoder.encode(some))
+                    yield self._frame(URGENT, self._encoder.encode(some))
                 urgent = []
             if full:
                 break
             payload = self._unsent[:FRAME_BYTES]
             # An empty slice would keep the whole batch alive.
-            self._unsent = self._unsent[FRAME_BYTES:] or memoryview(b"")
+            self._unsent = self._unsent[FRAME_BYTES:] or _NOTHING
             self._bytes_sent += len(payload)
-            yield self._frame(Kind.PART if self._unsent else Kind.BATCH, payload)
+            yield self._frame(PART if self._unsent else BATCH, payload)
         if self._pulse:
-            yield self._frame(Kind.PULSE, b"")
+            yield self._frame(PULSE, b"")
 
     def receive(self, frame: Frame) -> list[Message]:
         if frame.number < self._frames_received:
@@ -140,19 +142,19 @@ class Session:
             raise Gap
         self._frames_received += 1
         self._bytes_acked = frame.acked
-        if frame.kind is Kind.PULSE:
+        if frame.kind is PULSE:
             return []
-        if frame.kind is Kind.URGENT:
+        if frame.kind is URGENT:
             return _messages(frame.payload)
         self._bytes_received += len(frame.payload)
         if self._bytes_received - self._bytes_reported >= FRAME_BYTES:
             self._pulse = True
-        if frame.kind is Kind.BATCH and not self._parts:
+        if frame.kind is BATCH and not self._parts:
             return _messages(frame.payload)
         self._parts += frame.payload
         if len(self._parts) > MAX_BATCH_BYTES:
             raise ProtocolError(f"a message is over the limit of {MAX_BATCH_BYTES:,} bytes")
-        if frame.kind is Kind.PART:
+        if frame.kind is PART:
             return []
         whole, self._parts = self._parts, bytearray()
         return _messages(whole)

@@ -14,7 +14,7 @@ from rollpool_protocol.address import FILE, look_up
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.keys import Key
 from rollpool_protocol.link import Dialer
-from rollpool_protocol.session import FRAME_BYTES, HEADER, Kind, control_frame
+from rollpool_protocol.session import FRAME_BYTES, HEADER, REFUSED, control_frame
 
 LIVENESS_S = 10.0
 PULSE_S = 1.0
@@ -24,7 +24,6 @@ _REBUFFS = 3  # One or two may be a broker on its way down.
 # Plain integers: pyzmq's enums cost a microsecond for each `&`.
 _EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
 _MORE_DONTWAIT = int(zmq.SNDMORE | zmq.DONTWAIT)
-_RCVMORE = int(zmq.RCVMORE)
 
 
 def new_peer_id() -> str:
@@ -252,25 +251,21 @@ class ListenSocket(_Socket):
         if self._gate is not None:
             self._door_reader.close(0)
 
-    def _on_frame(self, peer: str, frame: bytes, trusted: bool) -> None:
+    def _on_frame(self, peer: str, frame: memoryview, trusted: bool) -> None:
         """A peer that is not `trusted` holds only a worker's key."""
         raise NotImplementedError
 
     def _read_frame(self) -> None:
         socket = self._socket
         peer = socket.recv(_DONTWAIT).decode("latin-1")
+        frame = last = socket.recv(_DONTWAIT, copy=False)
+        while last.more:  # No peer of ours sends several parts.
+            last = socket.recv(_DONTWAIT, copy=False)
         claims_full_key = self._gate is not None and peer.startswith(curve.FULL_MARK)
-        if claims_full_key:
-            whole = socket.recv(_DONTWAIT, copy=False)
-            frame, honest = whole.bytes, whole.get("User-Id") == "full"
+        if not claims_full_key or frame.get("User-Id") == "full":
+            self._on_frame(peer, memoryview(frame), claims_full_key or self._gate is None)
         else:
-            frame, honest = socket.recv(_DONTWAIT), True
-        while socket.get(_RCVMORE):  # No peer of ours sends several parts.
-            socket.recv(_DONTWAIT)
-        if honest:
-            self._on_frame(peer, frame, claims_full_key or self._gate is None)
-        else:
-            self._send(peer, control_frame(Kind.REFUSED, text="that id needs the pool's full key"))
+            self._send(peer, control_frame(REFUSED, text="that id needs the pool's full key"))
 
     def _send(self, peer: str, frame: bytes) -> bool:
         """False when ZeroMQ has no connection to the peer."""
