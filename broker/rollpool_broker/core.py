@@ -35,12 +35,12 @@ class BrokerCore:
         return not (ledger.absent or ledger.settled or any(j.users for j in ledger.jobs.values()))
 
     def restore(self, read: Callable[[], Iterable[Record]], now: float) -> None:
-        self.ledger.now, self.ledger.history.now = now, now + self.ledger.history.epoch
+        self.ledger.set_time(now)
         restore(self.ledger, read)
 
     def handle(self, stimulus: Stimulus, now: float) -> Effects:
         ledger = self.ledger
-        ledger.now, ledger.history.now = now, now + ledger.history.epoch
+        ledger.set_time(now)
         if isinstance(stimulus, Received):
             try:
                 self._receive(stimulus.peer, stimulus.messages)

@@ -64,6 +64,9 @@ class Ledger:
         self.workers_lost = 0
         self._last_id = first_id
 
+    def set_time(self, now: float) -> None:
+        self.now, self.history.now = now, now + self.history.epoch
+
     def new_serial(self) -> int:
         self.last_serial += 1
         return self.last_serial

@@ -12,7 +12,7 @@ from rollpool_protocol.errors import ProtocolError
 _LAST_FRAMES_S = 0.1
 
 
-def on_message(ledger: Ledger, message: wire.Message, peer: str = "") -> None:
+def on_message(ledger: Ledger, message: wire.Message, peer: str) -> None:
     match message:
         case wire.NodeReport():
             if node := ledger.nodes.get(peer):

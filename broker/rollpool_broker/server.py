@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rollpool_broker.committer import Committer
 from rollpool_broker.compaction import Compactor
 from rollpool_broker.core import BrokerCore
 from rollpool_broker.effects import Disconnected, Received, Stimulus, Tick
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from rollpool_broker.journal import Journal
 
 _TICK_S = 0.1
-# A commit costs as much CPU as a whole rollout, so on a fast disk they are kept this far apart.
-_COMMIT_GAP_S = 0.002
 _TRIM_EVERY_S = 10.0
 # ZeroMQ reports a disconnection a moment before it stops routing to that peer.
 _PROBE_DELAY_S = 0.005
@@ -52,20 +51,18 @@ class BrokerServer(ListenSocket):
         self._core.ledger.history.epoch = time.time() - time.monotonic()
         self._spool = Spool(log_memory_bytes, journal.folder if journal else None)
         self._listener = Listener(Spilled.read)
-        self._compactor: Compactor | None = None
-        self._uncommitted: list[Record] = []
-        self._next_commit, self._commit_awaited = 0.0, False
+        self._committer: Committer | None = None
         if journal is not None:
             self._core.restore(lambda: self._spilling(journal.read()), time.monotonic())
-            self._compactor = Compactor(self._core.ledger, journal)
+            self._committer = Committer(Compactor(self._core.ledger, journal), self.wake)
         super().__init__(address, liveness_s, key)
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pulse_every_s = min(PULSE_S, liveness_s / 10)
         self._next_pulse = self._next_trim = 0.0
         self._probe_due = self._someone_left = False
         self._loop.set_exception_handler(self._on_exception)
+        self._nap: asyncio.TimerHandle | None = None  # The next tick, while there is no work.
         self._loop.call_soon(self._tick)
-        self._nap: asyncio.TimerHandle | None = None  # The next tick, while they are slow.
 
     @property
     def ledger(self) -> Ledger:
@@ -78,12 +75,12 @@ class BrokerServer(ListenSocket):
     def stop(self, error: BaseException | None = None) -> None:
         if self.stopped.done():
             return
-        if error is None:
+        committer, self._committer = self._committer, None
+        if committer is not None and error is None:
             try:
-                self._commit()
+                committer.commit()
             except PoolError as failure:
                 error = failure
-        self._compactor = None
         # After an error the core may be ahead of the journal, so nothing unsent may leave.
         self._listener.abandon(str(error or "it was stopped"))
         for peer, frame in self._listener.frames():
@@ -126,9 +123,9 @@ class BrokerServer(ListenSocket):
     def _tick(self) -> None:
         self._nap, now = None, time.monotonic()
         self._handle(Tick())
-        if self._is_compacting:
-            self._commit()
-        if self._has_work:
+        if self._committer is not None and self._committer.is_busy:
+            self._committer.commit()  # Compaction goes on when nothing else is written.
+        if self._has_work():
             self._loop.call_later(_TICK_S, self._tick)
         else:  # A little more, since a timer that fired early would skip a pulse.
             self._nap = self._loop.call_later(self._pulse_every_s + _TICK_S, self._tick)
@@ -143,13 +140,8 @@ class BrokerServer(ListenSocket):
             if self._journal is not None:
                 self._journal.shrink()
 
-    @property
-    def _is_compacting(self) -> bool:
-        return self._compactor is not None and self._compactor.is_busy
-
-    @property
     def _has_work(self) -> bool:
-        return bool(self._uncommitted) or self._is_compacting or not self._core.is_idle
+        return not self._core.is_idle or (self._committer is not None and self._committer.is_busy)
 
     def _handle(self, stimulus: Stimulus) -> None:
         effects = self._core.handle(stimulus, time.monotonic())
@@ -162,33 +154,20 @@ class BrokerServer(ListenSocket):
         for worker, text in effects.warnings:
             # Recovery goes first.
             self._loop.call_later(_TICK_S, partial(log.warning, text, worker=worker))
-        self._uncommitted += effects.records
-        if self._uncommitted or self._listener.has_output:
+        if self._committer is not None:
+            self._committer.pending += effects.records
+        if effects.records or self._listener.has_output:
             self.wake()
-        if self._nap is not None and self._has_work:
+        if self._nap is not None and self._has_work():
             self._nap.cancel()
             self._nap = None
             self._loop.call_later(_TICK_S, self._tick)
         self._spill()
 
-    def _commit(self) -> None:
-        if self._compactor is not None:
-            records, self._uncommitted = self._uncommitted, []
-            self._compactor.commit(records)
-
-    def _end_gap(self) -> None:
-        self._next_commit, self._commit_awaited = 0.0, False
-        self.wake()
-
     def _write_frames(self) -> None:
-        if self._uncommitted:
-            if (now := time.monotonic()) < self._next_commit:
-                if not self._commit_awaited:
-                    self._commit_awaited = True
-                    self._loop.call_later(self._next_commit - now, self._end_gap)
-                return
-            self._next_commit = now + _COMMIT_GAP_S
-            self._commit()  # While this waits for the disk, ZeroMQ gathers frames for the next.
+        # While this waits for the disk, ZeroMQ gathers the frames for the next commit.
+        if self._committer is not None and not self._committer.try_commit():
+            return
         gone = {peer for peer, frame in self._listener.frames() if not self._send(peer, frame)}
         for peer in gone:
             self._listener.forget(peer)

@@ -62,7 +62,7 @@ class World:
 
     def run(self):
         frame_bytes = self.random.choice([session.FRAME_BYTES, session.FRAME_BYTES, 48])
-        step_bytes = self.random.choice([1, 300, 3000])
+        step_bytes = (1, 300, 3000)[self.seed % 3]
         with (
             mock.patch.multiple(compaction, SLACK_BYTES=100, STEP_BYTES=step_bytes, _HEAD_BYTES=10),
             mock.patch.multiple(session, FRAME_BYTES=frame_bytes, WINDOW_BYTES=8 * frame_bytes),
