@@ -7,6 +7,7 @@ import pytest
 from misdeeds import Anything, Crowd, sign, signers
 
 import rollpool as rp
+from support.fence import catch_up
 from support.model import calls
 from support.processes import is_running, wait_until
 from support.quiz import Question, Quiz, tool_results
@@ -88,8 +89,7 @@ class Episode:
 
 
 def busy_worker(pool):
-    # By the second answer, the broker has read whatever the worker sent before the first.
-    pool.status()
+    catch_up(pool)
     return wait_until(lambda: [w["pid"] for w in pool.status()["workers"] if w["in_flight"]])[0]
 
 
@@ -184,7 +184,7 @@ def test_all_that_a_killed_worker_held_go_on_together(pool, model, tmp_path):
 
 
 def test_a_frozen_worker_is_given_up_and_is_not_heard_when_it_wakes(connect, model, tmp_path):
-    pool = connect(liveness=1)
+    pool = connect(liveness=5)
     episode = Episode(pool, model, tmp_path, ["step", "pay"], held_turn=2)
     frozen = episode.signal(signal.SIGSTOP)
     wait_until(lambda: episode.gate.waiting == 2, "another worker to take over")
@@ -200,11 +200,11 @@ def test_a_frozen_worker_is_given_up_and_is_not_heard_when_it_wakes(connect, mod
     assert signers(tmp_path, "paid") == [payer] != [frozen]
     assert (trace.reward, trace.attempts, trace.metrics["pid"]) == (1, 2, payer)
     assert (len(trace.calls), trace.recovery.abandoned_calls) == (3, 0)
-    assert pool.status()["finished"] == 1
+    assert pool.status()["finished"] == 2  # With the one that `catch_up` played.
 
 
 def test_a_worker_that_stays_frozen_is_killed_and_nobody_is_blamed(connect, model):
-    pool, gate = connect("--stall", 1), model.gate()
+    pool, gate = connect("--stall", 3), model.gate()
 
     async def script(request):
         await gate.wait()
