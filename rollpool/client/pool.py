@@ -120,7 +120,8 @@ class PendingTrace:
             except asyncio.CancelledError:
                 self.cancel()
                 raise
-        self._singles.release(self._single)
+        if self._single.chosen_id:
+            self._singles.release(self._single)
         if isinstance(result, Exception):
             raise result
         return result
