@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -62,13 +61,12 @@ class Embedded:
         """For one that was never configured, and so has nothing to tear down."""
         import psutil
 
-        from rollpool_worker.node.reaping import kill_tree
+        from rollpool_worker.node.reaping import kill_group, kill_tree
 
         assert self._keeper.stdin is not None
         if self.exit_status() is None:
             kill_tree(psutil.Process(self._keeper.pid))
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)  # It may have forked meanwhile.
+            kill_group(self._keeper.pid)  # It may have forked meanwhile.
         self._keeper.stdin.close()
         self._remove()
 

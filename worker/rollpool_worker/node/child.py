@@ -17,18 +17,19 @@ from rollpool_worker.node.programs import exit_now
 from rollpool_worker.node.settings import LEAVE_SIGNALS, WorkerSpec
 from rollpool_worker.worker import Worker
 
+_PARENT_CHECK_S = 1.0
 
-def be_worker(spec: WorkerSpec) -> NoReturn:
+
+def be_worker(spec: WorkerSpec, template: int) -> NoReturn:
     async def serve(board: Board) -> NoReturn:
         # From inside the loop: closing it would wait for whatever user code is still running.
         exit_now(await Worker(spec, board).run())
 
     try:
         os.setsid()
-        reaping.die_with_parent()
+        _leave_with(template)
         reaping.brand_descendants()
         board = Board(spec.board_path)
-        threading.Thread(target=_show_gil_is_free, args=(board,), daemon=True).start()
         _own_up_to_kills(board)
         _keep_signals_from_forks()
         uvloop.run(serve(board))
@@ -37,10 +38,19 @@ def be_worker(spec: WorkerSpec) -> NoReturn:
     exit_now(1)
 
 
-def _show_gil_is_free(board: Board) -> None:
-    while True:
-        board.vitals[boards.GIL_BEAT] = time.monotonic()
-        time.sleep(boards.BEAT_S)
+def _leave_with(template: int) -> None:
+    if sys.platform == "linux":
+        reaping.die_with_parent()
+    else:
+        threading.Thread(target=_outlast, args=(template,), daemon=True).start()
+    if os.getppid() != template:  # It died before we could ask.
+        exit_now(1)
+
+
+def _outlast(template: int) -> None:
+    while os.getppid() == template:
+        time.sleep(_PARENT_CHECK_S)
+    reaping.kill_group(os.getpid())
 
 
 def _own_up_to_kills(board: Board) -> None:

@@ -21,6 +21,7 @@ def adopt_orphans() -> None:
 
 
 def die_with_parent() -> None:
+    """Linux only."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -41,10 +42,14 @@ def unbranded(command: list[str]) -> list[str]:
     return [prlimit, "--locks=unlimited:", "--", *command] if prlimit else command
 
 
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 def kill_leftovers(pid: int, spare: Container[int]) -> None:
     """Kill what a dead worker started: its process group, and the daemons it left to us."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    kill_group(pid)
     deadline = time.monotonic() + _LEFTOVERS_S
     # Again and again, since what they fork as they die is left to us too.
     while time.monotonic() < deadline:

@@ -222,6 +222,8 @@ class Supervisor:
             self._bury(news.id, news.status)
         else:
             status = self._forker.process.wait()
+            for watch in self._workers.values():
+                watch.kill_group()  # Only on Linux have they become our descendants.
             reaping.kill_descendants(spare=self._own_children())
             for id in list(self._workers):
                 self._bury(id, -signal.SIGKILL)

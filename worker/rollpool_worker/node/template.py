@@ -73,6 +73,7 @@ class _Template:
         reaping.kill_descendants()
 
     def _fork(self, spec: WorkerSpec) -> None:
+        template = os.getpid()
         if pid := os.fork():
             self._workers[pid] = spec
             self._tell(Forked(spec.id, pid))
@@ -81,7 +82,7 @@ class _Template:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for end in (self._control, self._alarm, self._bell):
             end.close()
-        be_worker(spec)
+        be_worker(spec, template)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 from typing import NamedTuple
 
 import psutil
@@ -11,6 +12,7 @@ from rollpool_protocol import log, wire
 from rollpool_protocol.events import Overrun
 from rollpool_worker import board as boards
 from rollpool_worker.board import Board, Marker
+from rollpool_worker.node import reaping
 from rollpool_worker.node.settings import WorkerSpec
 from rollpool_worker.node.stall import Stall
 
@@ -78,6 +80,10 @@ class Watch:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, number)
 
+    def kill_group(self) -> None:
+        if self._process is not None:
+            reaping.kill_group(self._process.pid)
+
     def inspect(self, now: float, stall_limit_s: float) -> None:
         """Measure the worker, and kill it if it is stalled or swollen beyond recovery."""
         if self._process is None or self._verdict is not None or not self.started:
@@ -124,7 +130,7 @@ class Watch:
             self._stall = None
             return Verdict(reason, [], own_fault=False) if stalled_s > limit_s else None
 
-        cpu_s = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+        cpu_s = _cpu_by_thread(process)
         if self._stall is None:
             self._stall = Stall(now, cpu_s)
             return None
@@ -144,6 +150,12 @@ class Watch:
             return None
         # Code that is inside its deadline is set apart, but has done no wrong.
         return Verdict(reason, stallers, own_fault=not stallers)
+
+
+def _cpu_by_thread(process: psutil.Process) -> dict[int, float]:
+    """Other systems refuse this, or number threads their own way. There, bisection finds out."""
+    threads = process.threads() if sys.platform == "linux" else []
+    return {thread.id: thread.user_time + thread.system_time for thread in threads}
 
 
 def _describe_exit(status: int) -> str:
