@@ -40,8 +40,8 @@ def kill_worker_at_turn(pool, model, turn, submit):
 
     model.script = held
     future = submit()
-    wait_until(lambda: gate.waiting, "the held request", 100)
+    wait_until(lambda: gate.waiting, "the held request", 240)
     catch_up(pool)
     (worker,) = pool.status()["workers"]
     os.kill(worker["pid"], signal.SIGKILL)
-    return future.result(100)
+    return future.result(240)

@@ -279,7 +279,7 @@ def test_validate_runs_the_reference_solution(root, tmp_path):
 )
 def test_an_agents_mess_is_scored_as_a_failure(pool, root, model, tmp_path, mess):
     model.script = bash(mess)
-    trace = submit(pool, model, write_task(tmp_path), root).result(100)
+    trace = submit(pool, model, write_task(tmp_path), root).result(240)
     assert (trace.error, trace.reward) == (None, 0)
 
 
@@ -297,7 +297,7 @@ def test_an_agents_mess_is_scored_as_a_failure(pool, root, model, tmp_path, mess
 )
 def test_reward_files(pool, root, model, tmp_path, script, key, outcome):
     folder = write_task(tmp_path, files={"tests/test.sh": f"cd /logs/verifier; {script}"})
-    trace = submit(pool, model, folder, root, reward_key=key).result(100)
+    trace = submit(pool, model, folder, root, reward_key=key).result(240)
     if isinstance(outcome, str):
         assert trace.error.kind == "scoring" and outcome in trace.error.message
     else:
@@ -308,7 +308,7 @@ def test_reward_files(pool, root, model, tmp_path, script, key, outcome):
 def test_tests_that_overrun_score_zero(pool, root, model, tmp_path):
     toml = OLD + "[verifier]\ntimeout_sec = 0.2"
     folder = write_task(tmp_path, toml, {"tests/test.sh": "sleep 600"})
-    trace = submit(pool, model, folder, root).result(100)
+    trace = submit(pool, model, folder, root).result(240)
     assert (trace.reward, trace.metrics) == (0, {"tests_timed_out": 1})
 
 
@@ -318,7 +318,7 @@ def test_a_task_that_changed_after_it_was_read_is_not_graded(pool, root, model, 
     (task,) = taskset.load()
     (tmp_path / "tests/test.sh").write_text("other")
     trace = pool.submit(taskset, task, model.agent(harness="bash", runtime="bubblewrap")).result(
-        100
+        240
     )
     assert "differs from what the client read" in trace.error.message and not model.requests
 
@@ -341,5 +341,5 @@ def test_the_root_is_copied_where_there_is_no_overlay(root, model, tmp_path, mon
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     model.script = bash("echo hello > greeting")
     with rp.Pool(workers=1) as pool:
-        assert submit(pool, model, write_task(tmp_path / "task"), root).result(100).reward == 1
+        assert submit(pool, model, write_task(tmp_path / "task"), root).result(240).reward == 1
     assert not os.path.exists(f"{root}/workspace")

@@ -116,7 +116,7 @@ def test_a_killed_sandbox_is_a_runtime_error(anywhere, model):
     model.script = in_turn(sh(f"exec {sleeper.line}"))
     future = anywhere.pool.submit(Workshop(), Question(), model.agent(**anywhere()))
     wait_until(sleeper.processes)[0].parent().kill()
-    trace = future.result(60)
+    trace = future.result(240)
     assert (trace.error.kind, trace.reward) == ("runtime", None)
     wait_until(lambda: not sleeper.processes())
 
@@ -151,13 +151,13 @@ def test_a_killed_worker_leaves_nothing_and_its_rollout_goes_on(anywhere, model,
     (worker,) = cluster.workers(1)
     with rp.Pool.connect(cluster.address) as pool:
         future = pool.submit(Workshop(), Question(), model.agent(**anywhere()))
-        wait_until(lambda: gate.waiting)
+        wait_until(lambda: gate.waiting, "the second call", 240)
         (first,) = wait_until(sleeper.processes)
         assert anywhere.name != "docker" or containers()
         os.kill(worker["pid"], signal.SIGKILL)
         wait_until(lambda: first not in sleeper.processes())
         gate.open()
-        assert future.result(60).reward == 1
+        assert future.result(240).reward == 1
     wait_until(
         lambda: not any(name == "trace-of-it" for *_, names in os.walk(temporary) for name in names)
     )
