@@ -31,6 +31,7 @@ _ROW = bytes(300)
 _LOG = [events.encode_chunk([events.Node(-1, bytes(2000)), events.Outcome("ok", "completed")])]
 _DIGEST, _FINISHED = Digest("ok", reward=1.0, tokens=500), wire.Phase.FINISHED
 _TICK_S, _WARM_UP_S, _PATIENCE_S = 0.002, 0.5, 120
+_SWEEP = (256, 1024, 4096)  # Rollouts in flight.
 _SATURATED = 0.85  # Of a core.
 _LEAST_PER_S, _LEAST_JOURNALED_PER_S = 50_000, 20_000
 _MOST_BYTES, _MOST_CPU_RATIO, _MOST_ENCRYPTION_COST = 1e9, 2.0, 0.2
@@ -40,7 +41,7 @@ _MOST_BYTES, _MOST_CPU_RATIO, _MOST_ENCRYPTION_COST = 1e9, 2.0, 0.2
 class Trial:
     seconds: int
     workers: int = 4
-    in_flight: int = 2000
+    in_flight: int = 1024
     rate: int | None = None  # Rollouts a second. None: as many as can be.
     encrypted: bool = False
     journal: bool = False
@@ -272,8 +273,10 @@ def main() -> int:
         "stand-ins' CPU, µs each | broker MB | limited by |"
     )
     print("| --- " * 9 + "|")
-    plain, journaled = _row(ceiling), _row(replace(ceiling, journal=True))
-    encrypted = _row(replace(ceiling, encrypted=True))
+    sweep = {trial: _row(trial) for trial in (replace(ceiling, in_flight=n) for n in _SWEEP)}
+    best, plain = max(sweep.items(), key=lambda pair: pair[1].rollouts_per_s)
+    encrypted = _row(replace(best, encrypted=True))
+    journaled = _row(replace(ceiling, journal=True))
     _row(Trial(given.seconds, given.workers, given.in_flight // 10, encrypted=True))
     few, many = (
         _row(Trial(given.seconds, workers, given.in_flight, given.rate, encrypted=True))

@@ -162,7 +162,9 @@ class Session:
     def _next_batch(self) -> memoryview:
         batch, count = bytearray(_ARRAY.size), 0
         waiting, encode_into = self._waiting, self._encoder.encode_into
-        while waiting and len(batch) < FRAME_BYTES:
+        # Well short of a frame: most batches then need no second one, and stay in the CPU's cache.
+        enough = FRAME_BYTES // 4
+        while waiting and len(batch) < enough:
             encode_into(waiting.popleft(), batch, -1)
             count += 1
         _ARRAY.pack_into(batch, 0, 0xDD, count)

@@ -207,3 +207,23 @@ def test_a_worker_hears_what_is_settled_with_its_next_message_or_on_a_tick(rig):
     assert not rig.take("worker", wire.Settled)
     rig.advance(0.1)
     assert rig.take("worker", wire.Settled) == [wire.Settled([second.lease])]
+
+
+def test_the_broker_is_idle_only_while_no_tick_could_matter(rig):
+    rig.client()
+    rig.worker("worker", 1)
+    assert rig.core.is_idle
+    rig.submit("t")
+    rig.load("worker")
+    assert not rig.core.is_idle
+
+    rig.finish("worker", *rig.assigned("worker"))
+    rig.say("client", wire.Release(["t"]))
+    assert not rig.core.is_idle, "the worker has yet to hear that it may forget the attempt"
+    rig.advance(0.1)
+    assert rig.core.is_idle
+
+    rig.drop("worker")
+    assert not rig.core.is_idle
+    rig.advance(10)
+    assert rig.core.is_idle
