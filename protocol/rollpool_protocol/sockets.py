@@ -263,7 +263,7 @@ class ListenSocket(_Socket):
             last = socket.recv(_DONTWAIT, copy=False)
         claims_full_key = self._gate is not None and peer.startswith(curve.FULL_MARK)
         if not claims_full_key or frame.get("User-Id") == "full":
-            self._on_frame(peer, memoryview(frame), claims_full_key or self._gate is None)
+            self._on_frame(peer, frame.buffer, claims_full_key or self._gate is None)
         else:
             self._send(peer, control_frame(REFUSED, text="that id needs the pool's full key"))
 
