@@ -10,6 +10,7 @@ change in the machine's speed falls on all of them. Exits with 1 if a measuremen
 import argparse
 import os
 import platform
+import signal
 import sys
 import time
 from pathlib import Path
@@ -23,20 +24,23 @@ from session import Session
 
 def _run(args: argparse.Namespace, results: Results) -> None:
     results.add(
-        note=f"Figures are the median (and range) of the rounds, from {args.seconds:g} s "
-        f"timings. rollpool has {args.workers} workers. Python {platform.python_version()} on "
+        note=f"Figures are the median (and range) of {args.rounds} rounds, timed for "
+        f"{args.seconds:g} s. rollpool has {args.workers} workers. Python {platform.python_version()} on "
         f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, shared with the model. "
         f"The load average was {os.getloadavg()[0]:.1f} at the start."
     )
     session = Session(results, {"rollpool", *args.systems}, args.seconds, args.workers)
     began = time.monotonic()
+    repeat_s: dict[str, float] = {}
     for session.round in range(1, args.rounds + 1):
         for name in args.sections:
-            SECTIONS[name](session)
-        spent_s = time.monotonic() - began
-        if spent_s + (spent_s - session.once_s) / session.round > args.minutes * 60:
-            break
-    results.add(note=f"{session.round} of {args.rounds} rounds ran, in {spent_s / 60:.1f} minutes.")
+            now, session.once_s = time.monotonic(), 0
+            if name in repeat_s and now - began + repeat_s[name] > args.minutes * 60:
+                results.add(note=f"Round {session.round} had no time for `{name}`.")
+            else:
+                SECTIONS[name](session)
+                repeat_s[name] = time.monotonic() - now - session.once_s
+    results.add(note=f"The run took {(time.monotonic() - began) / 60:.1f} minutes.")
 
 
 def main() -> int:
@@ -55,7 +59,7 @@ def main() -> int:
         "--minutes",
         type=float,
         default=15,
-        help="start no round that would end later (default: 15)",
+        help="repeat no section that would end later (default: 15)",
     )
     add("--out", type=Path, help="a new file for the raw results (default: under runs/)")
     add("--report", type=Path, metavar="FILE", help="measure nothing, and report on raw results")
@@ -70,6 +74,7 @@ def main() -> int:
         if results.path.exists():
             parser.error(f"{results.path} exists. Name a new file, or read that one with --report.")
         results.path.parent.mkdir(parents=True, exist_ok=True)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             _run(args, results)
         except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 A rollout is one actor call, and brings back its conversation and its reward.
 """
 
+import asyncio
 import itertools
 import os
 import tempfile
@@ -55,7 +56,9 @@ async def start(job: Job) -> AsyncIterator[System]:
         ray.init("local", num_cpus=job.workers, include_dashboard=False, logging_level="error")
         try:
             actor = ray.remote(max_concurrency=max(job.levels))(Actor)
-            yield Actors([actor.remote(job) for _ in range(job.workers)], job.workload.prompt)
+            actors = [actor.remote(job) for _ in range(job.workers)]
+            await asyncio.gather(*(each.__ray_ready__.remote() for each in actors))
+            yield Actors(actors, job.workload.prompt)
         finally:
             ray.shutdown()
 

@@ -36,7 +36,7 @@ SYSTEMS = {
     "floor": "bare aiohttp",
 }
 
-_PATIENCE_S = 120
+_PATIENCE_S = 240
 # Drivers inherit nothing else: no keys or proxies, and no PYTHONDONTWRITEBYTECODE, under which
 # every process would compile its imports again and start slowly.
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "TMPDIR", "XDG_RUNTIME_DIR")

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import random
+import signal
 import statistics
 import sys
 import time
@@ -25,7 +26,9 @@ from system import Figures, Job, System
 
 Start = Callable[[Job], AbstractAsyncContextManager[System]]
 
-_TASKS_PER_S = 1500  # Of a job's `seconds`, in the shorter run of `tasks`.
+_TASKS_PER_S = 1250  # Of a job's `seconds`, in the shorter run of `tasks`.
+_GLANCE_S, _MOST_GLANCES = 0.2, 25
+_QUIET = 0.15  # Of a core.
 
 
 class Meter:
@@ -157,6 +160,15 @@ class Meter:
             return json.load(model.getresponse())
 
 
+async def _until_quiet() -> None:
+    """Some of a system's processes may still be starting, which is no cost of a rollout."""
+    for _ in range(_MOST_GLANCES):
+        clock = usage.CpuClock({})
+        await asyncio.sleep(_GLANCE_S)
+        if sum(clock.read().values()) < _QUIET * _GLANCE_S:
+            return
+
+
 async def _measure(start: Start, job: Job) -> list[Figures]:
     async with start(job) as system:
         measure, first = getattr(Meter(system, job), job.measure), {}
@@ -164,6 +176,7 @@ async def _measure(start: Start, job: Job) -> list[Figures]:
         if answers:
             await system.play()
             first["first_trace_s"] = time.monotonic() - job.launched_at
+        await _until_quiet()
         figures = [{"concurrency": level} | await measure(level) | first for level in job.levels]
         if answers:
             await system.audit()
@@ -175,6 +188,7 @@ def main(start: Start) -> None:
     if len(sys.argv) != 3:
         sys.exit("This is a driver. Run it through bench/launch.py.")
     usage.adopt_orphans()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left behind.
     try:
         figures = uvloop.run(_measure(start, msgspec.json.decode(sys.argv[1], type=Job)))
     finally:

@@ -25,7 +25,7 @@ GROWN = {
 
 _SINGLE, _LONG = WORKLOADS["single"], WORKLOADS["long"]
 _ROOMY, _CROWDED = 64, 10_000
-_WEIGHED = {"ray": _CROWDED, "floor": _CROWDED, "verifiers": 512, "verifiers_legacy": 1024}
+_WEIGHED = {"ray": 2048, "floor": _CROWDED, "verifiers": 256, "verifiers_legacy": 512}
 _STARTS = 3
 _SCRIPT_S = 240
 
@@ -116,14 +116,16 @@ def broker(session: Session) -> None:
 
 def sandboxes(session: Session) -> None:
     with session.attempt("sandboxes", "rollpool"):
-        [line] = _script("sandboxes", f"--rollouts={math.ceil(50 * session.seconds)}")
+        [line] = _script("sandboxes", f"--rollouts={math.ceil(30 * session.seconds)}")
         session.record("sandboxes", "rollpool", line)
 
 
 def training(session: Session) -> None:
     if session.round == 1:  # Its time is sleep, which the machine's speed does not change.
         with session.once(), session.attempt("training", "rollpool"):
-            for line in _script("training", "--json", f"--steps={math.ceil(3 * session.seconds)}"):
+            for line in _script(
+                "training", "--json", f"--steps={math.ceil(2.5 * session.seconds)}"
+            ):
                 session.record(f"max_staleness={line['max_staleness']}", "rollpool", line)
 
 

@@ -16,9 +16,9 @@ from workloads import WORKLOADS, Workload
 # Rising, because a process that has once held many connections stays slower.
 _LEVELS = {
     "rollpool": (64, 256, 1024),
-    "ray": (16, 64, 256, 1024),
-    "verifiers": (2, 8, 32),
-    "verifiers_legacy": (2, 8, 32),
+    "ray": (16, 64, 256),
+    "verifiers": (2, 8, 16),
+    "verifiers_legacy": (1, 4, 16),
     "floor": (16, 64, 256),
 }
 _PROGRAM_LEVELS = (2, 8)  # Each is a process.
@@ -31,7 +31,7 @@ class Session:
     seconds: float
     workers: int
     round: int = 1
-    once_s: float = 0  # Spent so far on what later rounds do not repeat.
+    once_s: float = 0  # Spent on what later rounds do not repeat.
     _best: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
 
     def among(self, *systems: str) -> list[str]:
