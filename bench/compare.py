@@ -25,8 +25,9 @@ from session import Session
 def _run(args: argparse.Namespace, results: Results) -> None:
     results.add(
         note=f"Figures are the median (and range) of {args.rounds} rounds, timed for "
-        f"{args.seconds:g} s. rollpool has {args.workers} workers. Python {platform.python_version()} on "
-        f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, shared with the model. "
+        f"{args.seconds:g} s. rollpool has {args.workers} workers, and 3 for `inflight`. "
+        f"Python {platform.python_version()} on {len(os.sched_getaffinity(0))} "
+        f"{platform.machine()} cores, shared with the model. "
         f"The load average was {os.getloadavg()[0]:.1f} at the start."
     )
     session = Session(results, {"rollpool", *args.systems}, args.seconds, args.workers)

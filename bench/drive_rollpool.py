@@ -12,8 +12,6 @@ from journalled import Relay, journalled_pool
 from system import Figures, Job, System, require_full
 from workloads import PROGRAM, score, stored_value
 
-_CAPACITY = 8192  # The default would keep two workers from holding 10,000 rollouts.
-
 
 class Store(rp.Toolset):
     def __init__(self, padding: int) -> None:
@@ -121,9 +119,7 @@ def _reward(trace: rp.Trace) -> float:
 async def start(job: Job) -> AsyncIterator[System]:
     relay = Relay() if job.measure == "traffic" else None
     async with (
-        journalled_pool(job.workers, _CAPACITY, relay)
-        if job.journal or relay
-        else rp.AsyncPool(job.workers, capacity=_CAPACITY)
+        journalled_pool(job.workers, relay) if job.journal or relay else rp.AsyncPool(job.workers)
     ) as pool:
         yield Rollpool(pool, job, relay)
 

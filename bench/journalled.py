@@ -43,9 +43,7 @@ def _command(*words: str) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @asynccontextmanager
-async def journalled_pool(
-    workers: int, capacity: int, relay: Relay | None
-) -> AsyncIterator[rp.AsyncPool]:
+async def journalled_pool(workers: int, relay: Relay | None) -> AsyncIterator[rp.AsyncPool]:
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         path = f"{folder}/broker"
@@ -57,7 +55,7 @@ async def journalled_pool(
         if relay is not None:
             stack.callback((await relay.listen(f"{folder}/relay", path)).close)
             path = f"{folder}/relay"
-        sizes = f"--workers={workers}", f"--capacity={capacity}", "--grace=0"
+        sizes = f"--workers={workers}", "--grace=0"
         stack.enter_context(_command("worker", f"--broker=ipc://{path}", *sizes))
         pool = await stack.enter_async_context(rp.AsyncPool.connect(f"ipc://{path}", run="bench"))
         while len((await pool.status())["workers"]) < workers:

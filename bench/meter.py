@@ -28,6 +28,7 @@ Start = Callable[[Job], AbstractAsyncContextManager[System]]
 
 _TASKS_PER_S = 1250  # Of a job's `seconds`, in the shorter run of `tasks`.
 _GLANCE_S, _MOST_GLANCES = 0.2, 25
+_STUCK_S = 45
 _QUIET = 0.15  # Of a core.
 
 
@@ -142,7 +143,15 @@ class Meter:
 
     async def _park(self, parked: list[asyncio.Task[None]], total: int) -> None:
         parked += [asyncio.create_task(self._system.play()) for _ in range(total - len(parked))]
-        while self._ask_model("GET", "/stats")["waiting"] < total:
+        reached, deadline = -1, math.inf
+        while (waiting := self._ask_model("GET", "/stats")["waiting"]) < total:
+            if waiting > reached:
+                reached, deadline = waiting, time.monotonic() + _STUCK_S
+            elif time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"only {waiting} of {total} rollouts reached the model. Add workers, or raise "
+                    "the hard limit on open files."
+                )
             await asyncio.sleep(0.1)
             for task in parked:
                 if task.done():

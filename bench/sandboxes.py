@@ -29,6 +29,10 @@ class Messy(rp.Task):
         result = await runtime.run(["sh", "-c", f"exec >/dev/null 2>&1; {_MESS}"])
         assert result.exit_code == 0, result
 
+    @rp.reward
+    async def correct(self, trace: rp.Trace) -> float:
+        return float(trace.last_reply == "42")
+
 
 class Messes(rp.Taskset[Messy]):
     size: int
@@ -83,7 +87,7 @@ def main() -> int:
             left = left_since(before, folder)
         left["files_after_close"] = len(os.listdir(folder))
 
-    failed = [trace.error for trace in traces if trace.status != "ok"]
+    failed = [trace.error for trace in traces if trace.reward != 1]
     report = {
         "runtime": options.runtime,
         "rollouts": len(traces),

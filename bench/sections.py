@@ -62,11 +62,14 @@ def latency(session: Session) -> None:
 
 
 def inflight(session: Session) -> None:
-    session.measure("inflight", "rollpool", _SINGLE, measure="weight", levels=(_CROWDED,))
-    session.measure("roomy", "rollpool", _SINGLE, levels=(_ROOMY,))
+    def ours(case: str, level: int, **settings: Any) -> None:
+        # Two workers of the default capacity cannot hold 10,000.
+        session.measure(case, "rollpool", _SINGLE, levels=(level,), workers=3, **settings)
+
+    ours("inflight", _CROWDED, measure="weight")
+    ours("roomy", _ROOMY)
     # A model that answered at once would leave most of them in a queue, not in a worker.
-    held = {"latency_ms": 2000, "seconds": 2 * session.seconds}
-    session.measure("crowded", "rollpool", _SINGLE, levels=(_CROWDED,), **held)
+    ours("crowded", _CROWDED, latency_ms=2000, seconds=2 * session.seconds)
     if session.round == 1:  # Memory hardly varies, and these are the peers' slowest runs.
         with session.once():
             for system in session.among(*_WEIGHED):
