@@ -35,7 +35,8 @@ class Relay:
 @contextmanager
 def _command(*words: str) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-P", "-m", "rollpool", *words]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    # An embedded pool has a session of its own too, and Linux shares out the cores by session.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
             yield process
         finally:

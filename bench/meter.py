@@ -28,6 +28,7 @@ Start = Callable[[Job], AbstractAsyncContextManager[System]]
 
 _TASKS_PER_S = 1250  # Of a job's `seconds`, in the shorter run of `tasks`.
 _GLANCE_S, _MOST_GLANCES = 0.2, 25
+_TRAFFIC_TURNS = 600
 _STUCK_S = 45
 _QUIET = 0.15  # Of a core.
 
@@ -91,8 +92,13 @@ class Meter:
         return {"core_percent": 100 * share, "memory_mb": usage.memory_mb()}
 
     async def traffic(self, concurrency: int) -> Figures:
-        """Nothing is timed, so a driver may count bytes on their way."""
-        return await self._system.audit()
+        """Nothing is timed, so a driver may count bytes on their way.
+
+        It is a mean over episodes, since SQLite writes its log out only every few megabytes.
+        """
+        episodes = math.ceil(_TRAFFIC_TURNS / self._job.workload.turns)
+        counts = [await self._system.audit() for _ in range(episodes)]
+        return {name: statistics.mean(each[name] for each in counts) for name in counts[0]}
 
     async def _timed(self, work: Callable[[], Awaitable[int]]) -> Figures:
         calls = self._ask_model("GET", "/stats")["requests"]

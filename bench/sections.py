@@ -25,7 +25,7 @@ GROWN = {
 
 _SINGLE, _LONG = WORKLOADS["single"], WORKLOADS["long"]
 _ROOMY, _CROWDED = 64, 10_000
-_WEIGHED = {"ray": 2048, "floor": _CROWDED, "verifiers": 256, "verifiers_legacy": 512}
+_WEIGHED = {"ray": 2048, "floor": _CROWDED, "verifiers": 256, "verifiers_legacy": 1024}
 _STARTS = 3
 _SCRIPT_S = 240
 
