@@ -3,6 +3,7 @@
 import shutil
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -22,9 +23,11 @@ def test_compose_and_the_batch_scripts_are_valid():
 
 
 def test_the_package_builds_from_what_the_image_is_sent(tmp_path):
+    # Other tests write into the caches meanwhile.
+    copy_tree = partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"))
     for line in (ROOT / ".dockerignore").read_text().splitlines():
         if line.startswith("!"):
-            copy = shutil.copytree if (ROOT / line[1:]).is_dir() else shutil.copy
+            copy = copy_tree if (ROOT / line[1:]).is_dir() else shutil.copy
             copy(ROOT / line[1:], tmp_path / line[1:])
     call(sys.executable, "-m", "uv", "build", "--wheel", "--python", sys.executable, tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
