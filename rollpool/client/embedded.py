@@ -81,8 +81,9 @@ _early: list[Embedded] = []
 
 def start_embedded(settings: NodeSettings, page: socket.socket | None = None) -> Embedded:
     # User code may have set a key or changed folder meanwhile, which its workers must inherit.
-    ready = _early and page is None and _early[-1].inherited == _inheritance()
-    embedded = _early.pop() if ready else Embedded(page)
+    if _early and (page is not None or _early[-1].inherited != _inheritance()):
+        _early.pop().discard()
+    embedded = _early.pop() if _early else Embedded(page)
     embedded.configure(settings)
     return embedded
 

@@ -60,7 +60,7 @@ with rp.Pool(workers=1) as pool:
 
 def test_workers_inherit_a_variable_that_was_set_after_their_head_start(model, tmp_path):
     (tmp_path / "late.py").write_text("""
-import os, sys
+import os, sys, psutil
 import rollpool as rp
 if "rollpool.cli" in sys.modules:
     os.environ["SET_BY_THE_CLIENT"] = "0.25"
@@ -70,6 +70,7 @@ class Ask(rp.Task):
         return float(os.environ["SET_BY_THE_CLIENT"])
 class Asks(rp.Taskset[Ask]):
     def load(self):
+        assert len(psutil.Process().children()) == 1, "the first keeper is still there"
         return [Ask(prompt="x")]
 """)
     flags = "--model=m", f"--base-url={model.url}", "--workers=1"
