@@ -50,11 +50,21 @@ def is_editable(top: str, root: Path) -> bool:
 
 
 def _is_recorded(top: str, root: Path) -> bool:
-    """Whether an installer put it there, as `pip install --target` does."""
+    """Whether an installer put it there, as `pip install --target` does, for workers to find."""
     try:
-        return top in _recorded(root, root.stat().st_mtime_ns)
+        return top in _recorded(root, root.stat().st_mtime_ns) and not _hides_another(top, root)
     except OSError:
         return False
+
+
+@lru_cache(maxsize=1024)
+def _hides_another(top: str, root: Path) -> bool:
+    """A folder that a script put on its path comes last on a worker's, behind any other copy."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    ahead = [*map(os.path.realpath, inherited), *map(str, _installed_roots())]
+    if os.path.realpath(root) in ahead:
+        return False
+    return importlib.machinery.PathFinder.find_spec(top, ahead) is not None
 
 
 @lru_cache(maxsize=64)

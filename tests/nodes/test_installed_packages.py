@@ -75,6 +75,23 @@ def test_a_library_installed_on_the_path_travels_by_name(site, pool, model, monk
     assert play(pool, model.agent(), Graded(), Quiz()).rewards["grade"] == 0.5
 
 
+def test_a_library_that_a_script_puts_before_another_copy_is_the_one_used(site, model, monkeypatch):
+    install(site, "rp_forked", "rp_fork", "1.0", "SCORE = 1.0")
+    install(target := site.parent / "target", "rp_forked", "rp_fork", "1.0", "SCORE = 0.5")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(target)
+
+    class Graded(Question):
+        @rp.reward
+        def grade(self, trace):
+            import rp_fork
+
+            return rp_fork.SCORE
+
+    with rp.Pool(workers=1) as pool:
+        assert play(pool, model.agent(), Graded(), Quiz()).rewards["grade"] == 0.5
+
+
 def test_a_missing_package_is_named_unless_only_the_client_imports_it(site, monkeypatch):
     for name in ("rp_a", "rp_b", "rp_c"):
         install(site, name, name, "1.0")
