@@ -38,6 +38,11 @@ class BrokerCore:
         self.ledger.set_time(now)
         restore(self.ledger, read)
 
+    def excuse(self, seconds: float) -> None:
+        """Give missing peers back a time in which the broker could not have heard them."""
+        for peer in self.ledger.absent:
+            self.ledger.absent[peer] += seconds
+
     def handle(self, stimulus: Stimulus, now: float) -> Effects:
         ledger = self.ledger
         ledger.set_time(now)

@@ -53,7 +53,9 @@ class BrokerServer(ListenSocket):
         self._listener = Listener(Spilled.read)
         self._committer: Committer | None = None
         if journal is not None:
-            self._core.restore(lambda: self._spilling(journal.read()), time.monotonic())
+            began = time.monotonic()
+            self._core.restore(lambda: self._spilling(journal.read()), began)
+            self._core.excuse(time.monotonic() - began)
             self._committer = Committer(Compactor(self._core.ledger, journal), self.wake)
         super().__init__(address, liveness_s, key)
         self.stopped: asyncio.Future[None] = self._loop.create_future()
