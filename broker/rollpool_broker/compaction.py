@@ -11,7 +11,7 @@ from typing import Protocol
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.records import BookmarkRecord, ChunkRecord, Record
 from rollpool_broker.saving import job_record, run_record, standing_record, task_record
-from rollpool_broker.state import GONE, Rollout
+from rollpool_broker.state import Rollout
 
 SLACK_BYTES = 4 << 20
 STEP_BYTES = 1 << 20
@@ -44,13 +44,14 @@ class Compactor:
         if records:
             store.commit(records)
         step_bytes = max(STEP_BYTES, 2 * (store.size - size_before))  # So that it keeps ahead.
-        if not self.is_busy and self._is_due():
-            store.seal()
-            self._restated = _restate(self._ledger)
         if self._restated is not None:
             self._restate_some(self._restated, step_bytes)
         if self._dropping:
             self._dropping = not store.drop_sealed(4 * step_bytes)
+        # Last, since much may have ended during a compaction, and no other commit need follow.
+        if not self.is_busy and self._is_due():
+            store.seal()
+            self._restated = _restate(self._ledger)
 
     def _restate_some(self, restated: Iterator[tuple[Record, int]], room: int) -> None:
         records = []
@@ -91,7 +92,8 @@ def _weigh(ledger: Ledger) -> int:
 def _restate(ledger: Ledger) -> Iterator[tuple[Record, int]]:
     """Records and their rough sizes. The ledger changes between them, so each is made late."""
     runs, jobs = list(ledger.runs.values()), list(ledger.jobs.values())
-    rollouts = [rollout for run in runs for rollout in run.rollouts.values()]
+    # By id: to hold a rollout would keep its log in memory after its release, unseen by the spool.
+    held = [(run.rollouts, list(run.rollouts)) for run in runs]
     for run in runs:
         if ledger.runs.get(run.name) is run:
             yield run_record(run, ledger.clients), _HEAD_BYTES
@@ -101,9 +103,10 @@ def _restate(ledger: Ledger) -> Iterator[tuple[Record, int]]:
     for job in jobs:
         if ledger.jobs.get(job.spec.id) is job:
             yield job_record(job), _HEAD_BYTES + len(job.spec.body)
-    while rollouts:  # Newest first: the oldest may be gone by their turn.
-        if (rollout := rollouts.pop()).stage is not GONE:
-            yield from _restate_rollout(rollout)
+    for rollouts, ids in reversed(held):
+        while ids:  # Newest first: the oldest may be gone by their turn.
+            if (rollout := rollouts.get(ids.pop())) is not None:
+                yield from _restate_rollout(rollout)
 
 
 def _restate_rollout(rollout: Rollout) -> Iterator[tuple[Record, int]]:

@@ -1,6 +1,7 @@
 """The real journal under the real core, with limits small enough to reach at once."""
 
 import sqlite3
+import weakref
 from contextlib import closing
 
 import pytest
@@ -103,3 +104,39 @@ def test_a_commit_too_large_for_a_row_is_split_and_a_missing_row_is_noticed(tmp_
         db.execute("DELETE FROM commits WHERE number = 3")
     with pytest.raises(PoolError, match="damaged: 1 of its commits"):
         Journal(tmp_path)
+
+
+def start_compacting(rig):
+    """With far more to say again than one step takes."""
+    for turn in range(40):
+        lengthen(rig, turn)
+    while not rig.compactor.is_busy:
+        pass_one(rig)
+
+
+def test_what_is_released_during_a_compaction_is_not_kept_in_memory(rig):
+    class Log(list):
+        """A list that can be watched."""
+
+    rig.say("client", wire.WireJob(2, b""))  # No worker loads it, so its task stays queued.
+    rollouts = rig.core.ledger.runs["run"].rollouts
+    rig.submit("older", job=2)
+    rollouts["long"] = rollouts.pop("long")  # Now the first to be said again.
+    rollouts["older"].log = Log()
+    log = weakref.ref(rollouts["older"].log)
+    start_compacting(rig)
+    rig.advance(0.1)
+
+    rig.say("client", wire.Release(["older"]))
+    assert rig.compactor.is_busy
+    assert log() is None
+
+
+def test_what_is_released_during_a_compaction_leaves_an_idle_brokers_journal(rig):
+    start_compacting(rig)
+    for _ in range(20):
+        rig.advance(0.1)
+    rig.say("client", wire.Release(["long"]))
+    while rig.compactor.is_busy:  # The server calls it no longer than this.
+        rig.advance(0.1)
+    assert stored_bytes(rig) < compaction.SLACK_BYTES
