@@ -64,14 +64,21 @@ class SimBroker:
         if self.journal:
             self.compactor.commit(self.records)
             self.records = []
-            world.counts["commits amid a compaction"] += self.compactor.is_busy
         for action in self.uncommitted:
             action()
         self.uncommitted = []
-        if world.happens("broker killed between commit and send", 0.012):
+        if world.happens("broker killed between commit and send", 0.012) or self.dies_compacting():
             self.kill(committed=True)
         else:
             self.send_frames()
+
+    def dies_compacting(self):
+        """Few rounds are in the middle of a compaction, so the usual odds would miss them."""
+        if not (self.journal and self.compactor.is_busy and self.journal.size):
+            return False
+        if self.compactor._dropping:
+            return self.world.happens("broker killed while dropping commits", 0.2)
+        return self.world.happens("broker killed while restating", 0.4)
 
     def send_frames(self):
         gone = {}

@@ -61,7 +61,7 @@ def lasting_state(ledger):
     return runs, {
         r.serial: (
             (r.task, r.owner, r.parked, r.stage, r.cancelled, r.log, r.events),
-            (r.attempts, r.strikes, r.lease and (r.lease.id, r.lease.worker.id)),
+            (r.attempts, r.strikes, r.losses, r.lease and (r.lease.id, r.lease.worker.id)),
         )
         for r in rollouts_of(ledger)
     }

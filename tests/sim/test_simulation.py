@@ -7,6 +7,7 @@ import pytest
 
 from rollpool.client.core import ClientCore
 from rollpool_broker import policies, workers
+from rollpool_broker.compaction import Compactor
 from rollpool_broker.ledger import Ledger
 from rollpool_broker.state import Stage
 from rollpool_protocol import wire
@@ -72,6 +73,17 @@ def test_it_catches_a_broker_that_gives_a_superseded_lease_back(monkeypatch):
     monkeypatch.setattr(Ledger, "bind", remember)
     monkeypatch.setattr(workers, "on_hello", unfenced)
     assert_caught("a superseded attempt was heard")
+
+
+def test_it_catches_a_compaction_that_drops_commits_too_early(monkeypatch):
+    restate_some = Compactor._restate_some
+
+    def hasty(compactor, restated, room):
+        restate_some(compactor, restated, room)
+        compactor._store.drop_sealed(4 * room)
+
+    monkeypatch.setattr(Compactor, "_restate_some", hasty)
+    assert_caught("the journal lost something|KeyError")
 
 
 def test_it_catches_a_worker_that_does_not_resend(monkeypatch):
