@@ -191,6 +191,7 @@ def test_an_infrastructure_error_ends_the_rollout_without_a_reward(pool, model, 
     [
         ("None", ""),
         ("7", "7"),
+        ("type('Text', (str,), {})('a')", "a"),
         ("b'a\\xff'", "a\ufffd"),
         ("'a' + chr(0xdc00)", "a\ufffd"),
         ("['é', 10**30]", f'["é",{10**30}]'),

@@ -38,7 +38,7 @@ def bad_arguments(tool: str, error: Exception) -> Output:
 def output_of(result: object) -> Output:
     """From whatever a tool's method returned."""
     if isinstance(result, str):
-        return Output([result])
+        return Output([result if type(result) is str else _text(result)])
     items = result if isinstance(result, list | tuple) else [result]
     if any(isinstance(item, Image) for item in items):
         return Output(
@@ -109,7 +109,7 @@ def _picture(image: Image) -> Picture:
 
 def _text(result: object) -> str:
     if isinstance(result, str):
-        return result
+        return str.__str__(result)  # msgspec encodes no subclass, such as NumPy's.
     if isinstance(result, bytes | bytearray):
         return result.decode(errors="replace")
     if result is None:
