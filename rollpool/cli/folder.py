@@ -51,7 +51,9 @@ class RunFolder:
         rerun_errors: bool,
         accept_changes: bool,
     ) -> None:
-        self.path, self.summary = path, Summary()
+        self.path = path
+        # Where changes are accepted, a task may have more rollouts from an earlier command.
+        self.summary = Summary(None if accept_changes else settings["rollouts"])
         self.resume_at = path
         self._traces = path / TRACES_FILE
         self._accept_changes, self._group_rewards = accept_changes, False

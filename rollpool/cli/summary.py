@@ -26,7 +26,8 @@ _SETTINGS = {
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, rollouts: int | None = None) -> None:
+        """With the `rollouts` that each task has at most, its memory stays level."""
         self.statuses: Counter[str] = Counter()
         self._stop_reasons: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
@@ -36,7 +37,7 @@ class Summary:
         self._calls = self._prompt_tokens = self._completion_tokens = 0
         self._seats: defaultdict[str, Summary] = defaultdict(Summary)
         self._rewarded = 0
-        self._by_task = Rewards()
+        self._by_task = Rewards(rollouts)
         self._spans: deque[Span] = deque(maxlen=_JUDGED_ROLLOUTS)
         self._on_error: Callable[[Trace], None] | None = None
 

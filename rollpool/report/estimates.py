@@ -17,8 +17,12 @@ class _Task:
 
 
 class Rewards:
-    def __init__(self) -> None:
+    def __init__(self, per_task: int | None = None) -> None:
+        """A task with `per_task` rewards gets no more, so only its share of some sums is kept."""
+        self._per_task = per_task
         self._tasks: defaultdict[object, _Task] = defaultdict(_Task)
+        self._whole: Counter[tuple[int, int]] = Counter()  # By rollouts, and how many passed.
+        self._whole_sum = self._whole_spread = 0.0  # Of those tasks' summed rewards.
         self._binary = True
 
     def add(self, task: object, reward: float) -> None:
@@ -27,15 +31,25 @@ class Rewards:
         tally.passed += reward >= PASS_MARK
         tally.reward += reward
         self._binary &= reward in (0.0, 1.0)
+        if tally.rollouts == self._per_task:
+            del self._tasks[task]
+            if before := self._whole.total():  # Welford's method, on the root of the squares.
+                off = (tally.reward - self._whole_sum / before) * math.sqrt(before / (before + 1))
+                self._whole_spread = math.hypot(self._whole_spread, off)
+            self._whole[tally.rollouts, tally.passed] += 1
+            self._whole_sum += tally.reward
 
     def interval(self) -> tuple[float, float] | None:
         """At 95%. Rollouts of one task are alike, so they count for less than as many tasks."""
-        tasks, count = self._tasks.values(), len(self._tasks)
-        if count < 2:
+        tasks, whole, size = self._tasks.values(), self._whole.total(), self._per_task or 0
+        if (count := len(tasks) + whole) < 2:
             return None
-        rollouts = sum(task.rollouts for task in tasks)
-        mean = sum(task.reward for task in tasks) / rollouts
-        spread = math.hypot(*(task.reward - task.rollouts * mean for task in tasks)) / rollouts
+        rollouts = sum(task.rollouts for task in tasks) + whole * size
+        mean = (sum(task.reward for task in tasks) + self._whole_sum) / rollouts
+        offsets = [task.reward - task.rollouts * mean for task in tasks]
+        if whole:
+            offsets += self._whole_spread, (self._whole_sum / whole - size * mean) * whole**0.5
+        spread = math.hypot(*offsets) / rollouts
         if self._binary:
             worth = mean * (1 - mean) / spread**2 if spread else count
             return _wilson(mean, min(worth, rollouts))
@@ -45,6 +59,7 @@ class Rewards:
     def pass_at_k(self) -> dict[int, float]:
         """For powers of two and the group's size, each over the tasks with that many rewards."""
         alike = Counter((task.rollouts, task.passed) for task in self._tasks.values())
+        alike += self._whole
         most = max((rollouts for rollouts, _ in alike), default=0)
         estimates = {}
         for k in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)} - {0}):

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from rollpool.report.estimates import Rewards
@@ -46,12 +48,22 @@ def test_nothing_to_go_by():
     assert diagnose([]) is None and diagnose([span()]) is None
 
 
-def rewards_of(*groups):
-    rewards = Rewards()
+def rewards_of(*groups, per_task=None):
+    rewards = Rewards(per_task)
     for task, group in enumerate(groups):
         for reward in group:
             rewards.add(task, reward)
     return rewards
+
+
+@pytest.mark.parametrize("scores", [(0, 1), (1e6, 1e6 + 0.25, 1e6 + 1)])
+def test_whole_tasks_are_forgotten_and_change_no_estimate(scores):
+    draw = random.Random(0)
+    groups = [draw.choices(scores, k=size) for size in [4] * 200 + [1, 3] + [4] * 50]
+    kept, summed = rewards_of(*groups), rewards_of(*groups, per_task=4)
+    assert summed.interval() == pytest.approx(kept.interval(), abs=1e-8)
+    assert summed.pass_at_k() == pytest.approx(kept.pass_at_k())
+    assert list(summed._tasks) == [200, 201]
 
 
 def test_intervals_agree_with_the_textbook():
