@@ -57,11 +57,16 @@ def start_guest_here(popen, command, *args, _start=subprocess.Popen.__init__, **
     _start(popen, command, *args, **options)
 
 
+def deny(process):
+    raise psutil.AccessDenied(process.pid)
+
+
 if __name__ != "__main__":
     import psutil
 
     del psutil.Process.rlimit, psutil.Process.memory_maps, psutil.RLIMIT_LOCKS
     psutil.Process.memory_full_info = psutil.Process.memory_info
+    psutil.Process.threads = deny
     subprocess.Popen.__init__ = start_guest_here
 for module, names in LINUX_NAMES.items():
     for name in names.split():

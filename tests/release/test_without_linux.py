@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,31 @@ def test_a_cluster_runs_a_program_ends_its_children_and_replaces_a_worker(cluste
         second = play(pool, agent, Mortal(), Doubling())
         assert (second.error, second.reward) == (None, 1)
         assert second.metrics != first.metrics
+
+
+class Stuck(Question):
+    @rp.metric
+    async def never(self) -> float:
+        time.sleep(600)
+        return 0
+
+
+def test_a_blocked_worker_is_replaced_and_none_outlives_its_node(cluster, model):
+    cluster.broker()
+    node = cluster.node(env=os.environ | {"TMPDIR": str(cluster.folder)})  # Nobody will clear it.
+    with rp.Pool.connect(cluster.address) as pool:
+        assert play(pool, model.agent(), Stuck(timeouts={"scoring": 1})).error.kind == "timeout"
+
+        first = psutil.Process(int(play(pool, model.agent(), Mortal()).metrics["worker"]))
+        first.suspend()  # So it cannot leave by itself.
+        first.parent().kill()
+        wait_until(lambda: not is_running(first), "the supervisor to end the orphan")
+
+        second = psutil.Process(int(play(pool, model.agent(), Mortal()).metrics["worker"]))
+        psutil.Process(node.pid).suspend()
+        second.parent().kill()
+        node.kill()
+        wait_until(lambda: not is_running(second), "the orphan to end itself")
 
 
 def test_a_run_with_its_own_pool_and_a_grader_process(model, tmp_path):
