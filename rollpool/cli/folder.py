@@ -52,10 +52,10 @@ class RunFolder:
         accept_changes: bool,
     ) -> None:
         self.path = path
-        # Where changes are accepted, a task may have more rollouts from an earlier command.
-        self.summary = Summary(None if accept_changes else settings["rollouts"])
         self.resume_at = path
         self._traces = path / TRACES_FILE
+        # An earlier command may have given a task more rollouts than this one asks for.
+        self.summary = Summary(None if os.path.exists(self._traces) else settings["rollouts"])
         self._accept_changes, self._group_rewards = accept_changes, False
         self._done: dict[tuple[int, int], int | None] = {}  # With a checksum of the task.
         try:

@@ -85,6 +85,15 @@ def test_other_settings_are_refused_by_name(runs, model):
     assert asked(model) == list(range(6))
 
 
+def test_a_task_with_more_rollouts_than_are_now_asked_for_stays_one_task(runs):
+    assert runs.run("-r4").returncode == 0
+    before = runs.summary()
+    for flags in ["--accept-changes"], []:
+        assert runs.run("-r2", *flags).returncode == 0
+        for estimate in "pass_at_k", "reward_interval":
+            assert runs.summary()[estimate] == pytest.approx(before[estimate])
+
+
 def test_changed_data_is_refused(runs):
     data = runs.folder / "data.csv"
     data.write_text("question,answer\na,1\nb,2\n")
