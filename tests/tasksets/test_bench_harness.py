@@ -15,9 +15,9 @@ pytestmark = [
 
 @pytest.mark.parametrize("system", ["floor", "rollpool"])
 @pytest.mark.parametrize(
-    ("workload", "figure"), [("tools", "cpu_ms"), ("inflight", "kb_in_flight")]
+    ("work", "figure"), [(["tools"], "cpu_ms"), (["single", "--measure=weight"], "kb_in_flight")]
 )
-def test_a_driver_does_the_whole_workload(system: str, workload: str, figure: str) -> None:
+def test_a_driver_does_the_whole_workload(system: str, work: list[str], figure: str) -> None:
     # The meter itself fails on a wrong reward or a wrong number of model calls.
-    command = [sys.executable, BENCH / "launch.py", system, workload, "-c", "8", "--seconds", "0.1"]
+    command = [sys.executable, BENCH / "launch.py", system, *work, "-c", "8", "--seconds", "0.1"]
     assert figure in json.loads(subprocess.check_output(command))
