@@ -78,7 +78,8 @@ class BrokerCore:
             if run is not None and type(message) is wire.WireTask:
                 clients.on_task(ledger, run, message)
             elif isinstance(message, wire.StatusRequest):
-                ledger.send(peer, wire.StatusReply(pool_status(ledger, self._pid, message)))
+                status = pool_status(ledger, self._pid, message)
+                ledger.send(peer, wire.StatusReply(status, message.serial))
             elif run is not None:
                 clients.on_message(ledger, run, message)
             elif peer in ledger.nodes:

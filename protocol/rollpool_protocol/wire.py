@@ -338,10 +338,12 @@ class Drain(_Message, tag=55):
 class StatusRequest(_Message, tag=60):
     detailed: bool = False  # With the oldest rollouts and the bottleneck.
     rollout: str | None = None  # With the stories of this id.
+    serial: int = 0
 
 
 class StatusReply(_Message, tag=61):
     status: PoolStatus
+    serial: int = 0  # The request's.
 
 
 Message = (

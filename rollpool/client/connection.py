@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import socket
 from collections.abc import Callable
@@ -49,7 +50,8 @@ class Connection:
         self._embedded: Embedded | None = None
         self._retired: list[Embedded] = []
         self._news = asyncio.Event()
-        self._status: PoolStatus | None = None
+        self._serials = itertools.count(1)
+        self._answers: dict[int, PoolStatus | None] = {}  # For each call of `status` that waits.
         self._ever_welcomed = self._said_goodbye = False
         self._away_s = self._unattended_s = self._rebuffed_s = 0.0
         self._unplaceable_s: dict[int, float] = {}
@@ -66,20 +68,23 @@ class Connection:
         if isinstance(self._target, NodeSettings):
             try:
                 async with asyncio.timeout(_EMBEDDED_START_S):
-                    # Detailed, since a late reply may be taken for that of the user's first call.
-                    while len((await self.status(True)).workers) < self._target.workers.min:
+                    while len((await self.status()).workers) < self._target.workers.min:
                         await asyncio.sleep(0.005)
             except TimeoutError:
                 raise PoolError(f"the workers did not start in {_EMBEDDED_START_S:g} s") from None
 
     async def status(self, detailed: bool = False) -> PoolStatus:
-        self._status = None
-        while self._status is None:
-            await self._until(lambda: self.core.is_welcome)
-            self.core.link.send(wire.StatusRequest(detailed))
-            with contextlib.suppress(TimeoutError):  # The frame may be lost with its session.
-                await asyncio.wait_for(self._until(lambda: self._status is not None), 1)
-        return self._status
+        serial, answers = next(self._serials), self._answers
+        answers[serial] = None
+        try:
+            while (status := answers[serial]) is None:
+                await self._until(lambda: self.core.is_welcome)
+                self.core.link.send(wire.StatusRequest(detailed, serial=serial))
+                with contextlib.suppress(TimeoutError):  # The frame may be lost with its session.
+                    await asyncio.wait_for(self._until(lambda: answers[serial] is not None), 1)
+            return status
+        finally:
+            del answers[serial]
 
     async def close(self) -> None:
         try:
@@ -120,7 +125,8 @@ class Connection:
 
     def hear(self, news: wire.Notice | wire.Unattended | wire.StatusReply) -> None:
         if isinstance(news, wire.StatusReply):
-            self._status = news.status
+            if news.serial in self._answers:
+                self._answers[news.serial] = news.status
             self._news.set()
         elif isinstance(news, wire.Notice):
             if not (news.logged and self._embedded):

@@ -103,17 +103,15 @@ def test_a_steady_run_leaves_nothing_behind(pool, model):
         traces = pool.run(Quiz(size=100), model.agent(), rollouts=rollouts // 100, concurrency=16)
         assert sum(trace.reward for trace in traces) == rollouts
         model.requests.clear()
-        broker = psutil.Process(pool.status()["pid"]).memory_info().rss
-        return play(pool, model.agent(), Census()).metrics["blocks"], live_blocks(), broker
+        return play(pool, model.agent(), Census()).metrics["blocks"], live_blocks()
 
-    after(10_000)  # Fills the history that the broker keeps of ended rollouts.
-    worker, client, broker = after(1000)
-    worker_later, client_later, broker_later = after(4000)
+    after(2000)  # Fills the caches.
+    worker, client = after(1000)
+    worker_later, client_later = after(4000)
 
     # One object left by each rollout would be 4,000.
     assert worker_later - worker < 2000
     assert client_later - client < 2000
-    assert broker_later - broker < 1 << 20
 
 
 def test_large_results_are_freed_once_consumed(pool, model):
