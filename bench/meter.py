@@ -85,7 +85,7 @@ class Meter:
         """After some work, so that all that loads on first use is counted."""
         await self._system.play_many(concurrency, concurrency)
         roles = await self._system.roles()
-        await asyncio.sleep(self._job.seconds / 2)
+        await asyncio.sleep(3 * self._job.seconds)  # Workers trim their memory after work.
         clock, began = usage.CpuClock(roles), time.perf_counter()
         await asyncio.sleep(2 * self._job.seconds)
         share = sum(clock.read().values()) / (time.perf_counter() - began)

@@ -50,7 +50,10 @@ _TABLES: dict[str, tuple[Sequence[str], Sequence[str]]] = {
         [f"{turns} turns" for turns in LONG_TURNS],
         ["tokens", "broker_kb", "journal_kb", "trace_kb"],
     ),
-    "Time of a rollout at half load": (["latency"], ["arrivals_per_s", "median_ms", "p99_ms"]),
+    "Time of a rollout at half load, and at a light one": (
+        ["latency", "latency, light"],
+        ["arrivals_per_s", "median_ms", "p99_ms"],
+    ),
     "Memory in flight": (["inflight"], ["concurrency", "kb_in_flight", "memory_mb"]),
     "Ten times the tasks": (["10x tasks"], ["rollouts_per_s", "cpu_growth", "memory_growth"]),
     "The broker alone": (

@@ -26,6 +26,7 @@ GROWN = {
 _SINGLE, _LONG = WORKLOADS["single"], WORKLOADS["long"]
 _ROOMY, _CROWDED = 64, 10_000
 _WEIGHED = {"ray": 2048, "floor": _CROWDED, "verifiers": 256, "verifiers_legacy": 1024}
+_LIGHT_PER_S = 500
 _STARTS = 3
 _SCRIPT_S = 240
 
@@ -59,6 +60,10 @@ def latency(session: Session) -> None:
     if ours and "floor" in session.systems:
         most_per_s = ours["arrivals_per_s"]
         session.measure("latency", "floor", _SINGLE, measure="latency", most_per_s=most_per_s)
+    for system in session.among("rollpool", "floor"):
+        session.measure(
+            "latency, light", system, _SINGLE, measure="latency", most_per_s=_LIGHT_PER_S
+        )
 
 
 def inflight(session: Session) -> None:
