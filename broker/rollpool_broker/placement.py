@@ -7,6 +7,7 @@ from rollpool_broker.state import Lease, Worker
 from rollpool_protocol.status import ServerStatus, server_name
 
 _GROUPS_REMEMBERED = 1 << 14
+_MOST = (1 << 63) - 1
 
 
 class Placement:
@@ -56,10 +57,15 @@ def server_statuses(workers: Iterable[Worker]) -> list[ServerStatus]:
         ServerStatus(
             url,
             healthy=all(view.healthy for view in views),
-            in_flight=sum(view.in_flight for view in views),
-            waiting=sum(view.waiting for view in views),
-            limit=sum(view.limit or 0 for view in views) or None,
+            in_flight=_total(view.in_flight for view in views),
+            waiting=_total(view.waiting for view in views),
+            limit=_total(view.limit or 0 for view in views) or None,
             latency_s=max(view.latency_s for view in views),
         )
         for url, views in sorted(reports.items())
     ]
+
+
+def _total(counts: Iterable[int]) -> int:
+    """Whatever the workers claim, it must fit on the wire."""
+    return max(0, min(sum(counts), _MOST))

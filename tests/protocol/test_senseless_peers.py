@@ -14,6 +14,7 @@ from rollpool.client.core import ClientCore, Entry
 from rollpool_protocol import session, wire
 from rollpool_protocol.events import Interrupted, decode_log, encode_chunk
 from rollpool_protocol.link import Dialer, Listener
+from rollpool_protocol.status import ServerStatus
 from sim.invariants import leftovers
 from sim.rig import Rig
 
@@ -78,6 +79,17 @@ def test_well_typed_nonsense_never_stops_the_core_or_spoils_its_journal():
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
         assert leftovers(rig.core.ledger).keys() <= {"runs", "jobs", "meters", "backlog"}
+
+
+def test_absurd_counts_from_workers_still_fit_in_a_status():
+    rig, most = busy_broker(), 2**64 - 1
+    rig.worker("spare", 2)
+    for worker in "worker", "spare":
+        rig.say(worker, wire.ServerReport([ServerStatus("url", True, most, most, most, 0.0)]))
+    rig.say("client", wire.StatusRequest())
+
+    [server] = rig.heard("client", wire.StatusReply)[-1].status.servers
+    assert server.in_flight == server.waiting == server.limit == 2**63 - 1
 
 
 def misbehave(rig, chance):
