@@ -88,7 +88,7 @@ def test_absurd_counts_from_workers_still_fit_in_a_status():
         rig.say(worker, wire.ServerReport([ServerStatus("url", True, most, most, most, 0.0)]))
     rig.say("client", wire.StatusRequest())
 
-    [server] = rig.heard("client", wire.StatusReply)[-1].status.servers
+    [server] = rig.inbox["client"][-1].status.servers
     assert server.in_flight == server.waiting == server.limit == 2**63 - 1
 
 
