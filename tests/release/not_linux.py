@@ -71,6 +71,8 @@ if __name__ != "__main__":
 for module, names in LINUX_NAMES.items():
     for name in names.split():
         vars(module).pop(name, None)
+if hasattr(os, "process_cpu_count"):  # Python defines it so where there is no affinity.
+    os.process_cpu_count = os.cpu_count
 exists = os.path.exists
 os.path.exists = lambda path: not is_hidden(path) and exists(path)
 sys.__class__ = Sys
