@@ -1,7 +1,9 @@
 """The thread on which a `Pool` keeps its connection."""
 
 import asyncio
+import atexit
 import concurrent.futures
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -13,6 +15,9 @@ from rollpool_protocol.errors import PoolError, UsageError
 
 T = TypeVar("T")
 
+_PARKING_S = 5.0
+_running: set["LoopThread"] = set()
+
 
 class LoopThread:
     def __init__(self) -> None:
@@ -22,6 +27,7 @@ class LoopThread:
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollpool", daemon=True)
         self._thread.start()
+        _running.add(self)
 
     @property
     def inherited(self) -> bool:
@@ -64,4 +70,32 @@ class LoopThread:
         asyncio.run_coroutine_threadsafe(wind_up(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        _running.discard(self)
         self._loop.close()
+
+    def park(self) -> None:
+        """Put the thread to sleep for good."""
+        parked = threading.Event()
+
+        def sleep() -> None:
+            parked.set()
+            threading.Event().wait()
+
+        if not self.inherited and self._thread.is_alive():
+            with contextlib.suppress(RuntimeError):  # Another thread has just closed the loop.
+                self._loop.call_soon_threadsafe(sleep)
+                parked.wait(_PARKING_S)
+
+
+class _AfterExitHandlers:
+    """A uvloop timer that fires once Python has shut down crashes the process.
+
+    `atexit` lets go of its arguments when every handler has run, so theirs can still use a pool.
+    """
+
+    def __del__(self) -> None:
+        for thread in list(_running):
+            thread.park()
+
+
+atexit.register(id, _AfterExitHandlers())
