@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 import rollpool as rp
+from support.containers import private_podman
 from support.jitter import Jitter
 from support.model import ScriptedModel
 from support.processes import Cluster
@@ -41,6 +42,13 @@ def pool():
     """One worker, shared by the tests of a module that do it no harm."""
     with rp.Pool(workers=1) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def podman():
+    """The variables for a Podman and a Buildah of the tests' own, which hold one image."""
+    with private_podman() as env:
+        yield env
 
 
 @pytest.fixture
