@@ -99,11 +99,16 @@ def test_the_agents_processes_end_before_grading_and_those_of_setup_after(anywhe
     ids=["memory", "processes", "disk"],
 )
 def test_using_up_the_sandbox_is_scored(anywhere, model, limit, line, named):
-    if anywhere.name == "docker" and "memory_bytes" in limit:
-        pytest.skip("the kernel's memory limit needs cgroups, which this Podman goes without")
     killed, after = work(anywhere.pool, model, sh(line), sh("echo alive"), **anywhere(**limit))
     assert killed["exit_code"] == 137 and named in killed["stderr"]
     assert after["stdout"] == "alive\n"
+
+
+def test_memory_may_be_reserved_far_beyond_the_limit(anywhere, model):
+    (result,) = work(
+        anywhere.pool, model, sh("ulimit -d; ulimit -v"), **anywhere(memory_bytes=1 << 28)
+    )
+    assert result["stdout"].split() == ["unlimited"] * 2  # As AddressSanitizer needs.
 
 
 def test_a_port_of_the_workers_can_be_reached(anywhere, model):

@@ -270,9 +270,7 @@ class SandboxInit:
         wanted = {resource.RLIMIT_CORE: 0}
         if "disk" in self.limits:
             wanted[resource.RLIMIT_FSIZE] = self.limits["disk"]
-        if "memory" in self.limits:
-            # For growth too fast for `enforce_limits`. Programs reserve more than they use.
-            wanted[resource.RLIMIT_DATA] = 2 * self.limits["memory"] + (1 << 30)
+        # Memory has no rlimit: sanitizers and some runtimes reserve terabytes that they never use.
         if "threads" in self.limits:
             wanted[resource.RLIMIT_NPROC] = self.limits["threads"]
         for kind, most in wanted.items():
