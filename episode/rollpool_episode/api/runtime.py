@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from rollpool_episode.api import artifacts
 from rollpool_episode.api.sandbox import Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.messages.events import Artifact
+from rollpool_protocol.text import shorten
 
 __all__ = ["Process", "Result", "Runtime", "Sandbox"]
 
 _QUIET_S, _MOST_LINGER_ROUNDS = 0.1, 10
+_SHOWN_CHARACTERS = 2000  # From the end of each output of a command that has failed.
 _pumps: set[asyncio.Task[None]] = set()
 
 
@@ -103,10 +106,15 @@ class Runtime(ABC):
         input: bytes | str = b"",
         timeout: float | None = None,
         max_output_bytes: int = 8 << 20,
+        check: bool = False,
+        cwd: str | None = None,
     ) -> Result:
-        """Run a command to its end. What it leaves running in the background stays."""
+        """Run a command to its end. What it leaves running in the background stays.
+
+        With `check`, one that fails raises `ChildProcessError`, with the end of its output.
+        """
         data = input.encode() if isinstance(input, str) else input
-        process = await self.background(command, env=env)
+        process = await self.background(in_folder(command, cwd), env=env)
         output = _Output(process, max_output_bytes)
         timed_out = False
         try:
@@ -126,7 +134,15 @@ class Runtime(ABC):
             raise
         finally:
             stdout, stderr = output.take()
-        return Result(exit_code, stdout, stderr, timed_out, output.overflowed)
+        result = Result(exit_code, stdout, stderr, timed_out, output.overflowed)
+        return checked(command, result) if check else result
+
+    async def fresh(self, sandbox: Sandbox | None = None) -> "Runtime":
+        """Another sandbox, which the agent has not touched. It is stopped with the rollout.
+
+        It starts as this one did before `setup`, or else as `sandbox` describes.
+        """
+        raise UsageError("only the runtime that a pool gives to a task can start another")
 
     async def keep(self, path: str, *, max_bytes: int = 1 << 20) -> None:
         """Put a file in `trace.artifacts`. One that is missing or too long is noted as such."""
@@ -141,6 +157,22 @@ class Runtime(ABC):
     @cached_property
     def _rollpool_artifacts(self) -> dict[str, Artifact]:
         return {}
+
+
+def in_folder(command: Sequence[str], folder: str | None) -> Sequence[str]:
+    if folder is None:
+        return command
+    return ["sh", "-c", 'CDPATH= cd -- "$1" && shift && exec "$@"', "sh", str(folder), *command]
+
+
+def checked(command: Sequence[str], result: Result) -> Result:
+    if not (result.exit_code or result.timed_out or result.truncated):
+        return result
+    how = "printed too much" if result.truncated else f"exited with status {result.exit_code}"
+    line = shorten(shlex.join(map(str, command)), 200)
+    tails = [text.strip()[-_SHOWN_CHARACTERS:] for text in (result.stdout, result.stderr)]
+    head = f"{line} {'timed out' if result.timed_out else how}"
+    raise ChildProcessError("\n".join(filter(None, [head, *tails])))
 
 
 class _Output:

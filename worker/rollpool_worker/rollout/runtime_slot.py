@@ -1,19 +1,17 @@
-"""A rollout's runtime from admission to removal, and the handle that user code is given."""
+"""A rollout's runtime from admission to removal."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import hashlib
-import inspect
 import re
 import shutil
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from rollpool_episode.api.runtime import Process, Runtime
+from rollpool_episode.api.runtime import Process, Runtime, Sandbox
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_protocol.errors import UsageError
@@ -21,12 +19,11 @@ from rollpool_protocol.messages.events import Artifact, ErrorCode, Outcome
 from rollpool_worker.faults import Fault
 from rollpool_worker.rollout.blame import Damage
 from rollpool_worker.rollout.parts import RUNTIME, Part, Teardown
+from rollpool_worker.rollout.runtime_handle import RuntimeHandle
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.runtimes.budget import Amounts
 from rollpool_worker.runtimes.choice import choose
 from rollpool_worker.usercode.clock import Expired, Scope
-from rollpool_worker.usercode.loop_bridge import running_loop
-from rollpool_worker.usercode.unawaited import MustAwait
 
 if TYPE_CHECKING:
     from rollpool_worker.rollout.context import RolloutContext
@@ -40,7 +37,7 @@ _NO_SANDBOX = (
 
 
 class RuntimeSlot(Part):
-    """One seat's runtime: chosen at once, started on first use, and stopped at teardown.
+    """One of a rollout's runtimes: chosen at once, started on first use, and stopped at teardown.
 
     `mark` notes which processes exist, and `sweep` kills those started since, so that nothing
     of the agent's is still running when it is scored.
@@ -48,12 +45,21 @@ class RuntimeSlot(Part):
 
     order = RUNTIME
 
-    def __init__(self, rollout: RolloutContext) -> None:
+    def __init__(
+        self,
+        rollout: RolloutContext,
+        first: RuntimeSlot | None = None,
+        sandbox: Sandbox | None = None,
+    ) -> None:
+        """`first` is the seat's own runtime, if this is a further one."""
         self._rollout, self._node = rollout, rollout.services.sandbox_node
+        self._first = first or self
+        self._number = sum(isinstance(part, RuntimeSlot) for part in rollout.parts) if first else 0
+        agent = rollout.job.agent
+        if sandbox is not None:  # The agent's settings are for the agent's own sandbox.
+            agent = agent.model_copy(update={"sandbox": None})
         try:
-            self.runtime, self._sandbox = choose(
-                rollout.job.agent, rollout.task.sandbox, self._node
-            )
+            self.runtime, self._sandbox = choose(agent, sandbox or rollout.task.sandbox, self._node)
         except UsageError as error:
             raise rollout.end(Fault("runtime", str(error), ErrorCode.UNFIT)) from None
         self._local = self.runtime if isinstance(self.runtime, LocalRuntime) else None
@@ -62,15 +68,22 @@ class RuntimeSlot(Part):
             earlier = rollout.assign.attempt > 1 or rollout.recorder.history.interruptions
             self._local.is_retry = bool(earlier or rollout.wire_task.history_lost)
         self._fault: Fault | None = None
-        self.artifacts: dict[str, Artifact] = {}
-        self.damage, self._oom_kills = Damage(rollout), _oom_kills()
+        self.artifacts: dict[str, Artifact] = first.artifacts if first else {}
+        self.damage: Damage = first.damage if first else Damage(rollout)
+        self._oom_kills = _oom_kills()
         self.processes: list[Process] = []  # Started since `mark`, on a user's own runtime.
-        self.agent_is_playing = rollout.seat != MAIN or rollout.timing.stage == "rollout"
+        is_playing = rollout.seat != MAIN or rollout.timing.stage == "rollout"
+        self.agent_is_playing = is_playing and first is None
         self._opening: asyncio.Task[None] | None = None
         self._held = Amounts()
         self._start_tried = self.is_open = False
         self.handle = cast(Runtime, RuntimeHandle(self))
         rollout.teardowns.insert(0, Teardown(self._close, _LEAST_STOP_S))
+
+    def another(self, sandbox: Sandbox | None) -> RuntimeSlot:
+        """One more runtime of the rollout's, which the agent has not touched."""
+        self._rollout.add_part(slot := RuntimeSlot(self._rollout, self._first, sandbox))
+        return slot
 
     async def open(self) -> Runtime:
         """Start the runtime once. That has a deadline of its own, so the caller's is paused."""
@@ -99,7 +112,7 @@ class RuntimeSlot(Part):
                 self._fail("a program was killed while the node was out of memory")
 
     async def before_agent(self) -> None:
-        self.agent_is_playing = True
+        self.agent_is_playing = self._first is self
         await self.mark()
 
     async def finalize(self) -> None:
@@ -141,6 +154,8 @@ class RuntimeSlot(Part):
         """Make a fault of the runtime the rollout's outcome, whoever catches the exception."""
         try:
             yield
+        except Fault:
+            raise
         except InfrastructureError as error:
             self._fail(str(error))
             raise
@@ -172,7 +187,7 @@ class RuntimeSlot(Part):
                         await local.prepare(self._sandbox)
                         scope.pause()
                         need = Amounts.of(self._sandbox)
-                        if rollout.seat == MAIN:
+                        if rollout.seat == MAIN and self._first is self:
                             await self._node.budget.take(need)
                         else:
                             self._node.budget.overdraw(need)
@@ -197,7 +212,8 @@ class RuntimeSlot(Part):
         rollout = self._rollout
         parts = repr((rollout.id, rollout.job.labels.taskset)).encode(), rollout.job.labels.agent
         seat = b"" if rollout.seat == MAIN else rollout.seat.encode()
-        return hashlib.sha256(b"".join([*parts, rollout.wire_task.row, seat])).hexdigest()[:20]
+        name = hashlib.sha256(b"".join([*parts, rollout.wire_task.row, seat])).hexdigest()[:20]
+        return f"{name}-{self._number}" if self._number else name
 
 
 def _oom_kills() -> int:
@@ -206,95 +222,3 @@ def _oom_kills() -> int:
         if found := re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes()):
             return int(found[1])
     return 0
-
-
-def _async_or_blocking(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
-    """Make a method one to await in an `async def`, and one that blocks in a `def`'s thread."""
-
-    @functools.wraps(method)
-    def call(self: RuntimeHandle | _ProcessHandle, *arguments: Any, **options: Any) -> Any:
-        async def guarded_call() -> Any:
-            with self._slot.catching_faults():
-                return await method(self, *arguments, **options)
-
-        if (loop := running_loop()) is self._loop:
-            return MustAwait(guarded_call(), method.__name__, self._slot.fail)
-        future = asyncio.run_coroutine_threadsafe(guarded_call(), self._loop)
-        return future.result() if loop is None else asyncio.wrap_future(future)
-
-    return call
-
-
-@Runtime.register
-class RuntimeHandle:
-    """What user code holds as its `rp.Runtime`. It adds the same checks to every kind."""
-
-    def __init__(self, slot: RuntimeSlot) -> None:
-        self._slot, self._runtime = slot, slot.runtime
-        self._rollpool_artifacts = slot.artifacts
-        self._loop = asyncio.get_running_loop()
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._runtime, name)
-        if not inspect.iscoroutinefunction(found):
-            return found
-        unbound = functools.wraps(found)(lambda _, *a, **k: found(*a, **k))
-        return functools.partial(_async_or_blocking(unbound), self)
-
-    @_async_or_blocking
-    async def background(
-        self, command: Sequence[str], *, env: Mapping[str, str] | None = None
-    ) -> Process:
-        process = await self._runtime.background(self._checked(command), env=env)
-        if not isinstance(self._runtime, LocalRuntime):
-            self._slot.processes.append(process)
-        return cast(Process, _ProcessHandle(process, self._slot))
-
-    @_async_or_blocking
-    async def run(self, command: Sequence[str], **options: Any) -> Any:
-        with self._slot.damage.running(command):
-            return await self._method("run")(self._checked(command), **options)
-
-    @_async_or_blocking
-    async def keep(self, path: str, **options: Any) -> None:
-        await Runtime.keep(cast(Runtime, self), path, **options)
-
-    @_async_or_blocking
-    async def keep_patch(self, *arguments: Any, **options: Any) -> None:
-        """Git runs the filters that the agent has configured, and none may outlive it."""
-        slot = self._slot
-        if guarded := not slot.agent_is_playing:
-            await slot.mark()
-        await Runtime.keep_patch(cast(Runtime, self), *arguments, **options)
-        if guarded:
-            await slot.sweep()
-            if (why := slot.artifacts["patch"].omitted or "").startswith("git "):
-                slot.damage.note(f"the patch was not kept: {why}")
-
-    def _method(self, name: str) -> Callable[..., Awaitable[Any]]:
-        """The runtime's own method, or else the inherited one, run through this handle."""
-        if getattr(type(self._runtime), name) is getattr(Runtime, name):
-            return functools.partial(getattr(Runtime, name), self)
-        return cast(Callable[..., Awaitable[Any]], getattr(self._runtime, name))
-
-    def _checked(self, command: Sequence[str]) -> Sequence[str]:
-        if isinstance(command, str | bytes) or not command:
-            raise TypeError('a command is a list of arguments, such as ["sh", "-c", line]')
-        self._slot.note_command()
-        return command
-
-
-class _ProcessHandle:
-    def __init__(self, process: Process, slot: RuntimeSlot) -> None:
-        self._process, self._slot, self._loop = process, slot, asyncio.get_running_loop()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._process, name)
-
-    @_async_or_blocking
-    async def wait(self) -> int:
-        return await self._process.wait()
-
-    @_async_or_blocking
-    async def stop(self) -> None:
-        await self._process.stop()
