@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rollpool_episode.api.command import Command
     from rollpool_episode.api.decorators import group_reward, metric, reward, stop, tool
     from rollpool_episode.api.episode import Episode, Seat
+    from rollpool_episode.api.folder import Folder
     from rollpool_episode.api.harness import Harness, HarnessContext
     from rollpool_episode.api.mcp_server import MCPServer
     from rollpool_episode.api.rubric import Rubric
@@ -45,6 +46,7 @@ __all__ = [
     "Difficulty",
     "Elastic",
     "Episode",
+    "Folder",
     "Harness",
     "HarnessContext",
     "Image",
@@ -92,6 +94,7 @@ _HOMES = {
     "rollpool_episode.api.command": ["Command"],
     "rollpool_episode.api.episode": ["Episode", "Seat"],
     "rollpool_episode.errors": ["InfrastructureError"],
+    "rollpool_episode.api.folder": ["Folder"],
     "rollpool_episode.api.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.api.decorators": ["group_reward", "metric", "reward", "stop", "tool"],
     "rollpool_episode.api.mcp_server": ["MCPServer"],

@@ -13,6 +13,7 @@ from rollpool.client.embedded.broker import Page
 from rollpool.client.embedded.launch import Embedded, start_embedded
 from rollpool.client.jobs.table import JobTable
 from rollpool.client.mailbox import Mailbox
+from rollpool_episode.api.folder import read_part
 from rollpool_protocol import log
 from rollpool_protocol.errors import PoolError
 from rollpool_protocol.link.address import FILE
@@ -134,6 +135,13 @@ class Connection:
         self._changed.set()
         if refusal is not None:
             self.fail(PoolError(f"the broker at {self._address} refuses this client: {refusal}"))
+
+    def send_folder(self, wanted: wire.FolderWanted) -> None:
+        def read() -> None:
+            part = wire.FolderPart(wanted, *read_part(wanted.digest, wanted.offset))
+            self.mailbox.post(self.core.answer_with, part)
+
+        self._loop.run_in_executor(None, read)
 
     def hear(self, message: wire.Notice | wire.Unattended | wire.StatusReply) -> None:
         if isinstance(message, wire.StatusReply):

@@ -53,6 +53,7 @@ class Owner(Protocol):
     def welcomed(self) -> None: ...
     def dismissed(self, refusal: str | None) -> None: ...
     def hear(self, news: wire.Notice | wire.Unattended | wire.StatusReply) -> None: ...
+    def send_folder(self, wanted: wire.FolderWanted) -> None: ...
 
 
 class ClientCore:
@@ -168,6 +169,9 @@ class ClientCore:
         self._folder = wire.RunFolder(encodable(str(path.absolute())))
         self._send(self._folder)
 
+    def answer_with(self, part: wire.FolderPart) -> None:
+        self._send(part)
+
     def set_bookmark(self, key: str, value: bytes | None) -> None:
         if value is None:
             self.bookmarks.pop(key, None)
@@ -225,6 +229,8 @@ class ClientCore:
                     self.windows[message.job] = message.rollouts
                     for listener in list(self.on_window):
                         listener()
+            case wire.FolderWanted():
+                self._owner.send_folder(message)
             case wire.Notice() | wire.Unattended() | wire.StatusReply():
                 self._owner.hear(message)
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import ClassVar, Protocol
 
 from rollpool_episode.api import artifacts
+from rollpool_episode.api.folder import Folder
 from rollpool_episode.api.sandbox import Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.messages.events import Artifact
@@ -143,6 +144,10 @@ class Runtime(ABC):
         It starts as this one did before `setup`, or else as `sandbox` describes.
         """
         raise UsageError("only the runtime that a pool gives to a task can start another")
+
+    async def upload(self, folder: Folder, to: str = ".") -> None:
+        """Put the files of a task's folder into the folder `to`, which is made if need be."""
+        raise UsageError("only the runtime that a pool gives to a task can reach its folders")
 
     async def keep(self, path: str, *, max_bytes: int = 1 << 20) -> None:
         """Put a file in `trace.artifacts`. One that is missing or too long is noted as such."""

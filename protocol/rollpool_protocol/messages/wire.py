@@ -405,6 +405,23 @@ class Spent(_Message, tag=42):
     permits: int  # How many this gives back.
 
 
+class FolderWanted(_Message, tag=44):
+    """A worker's request for a part of a task's folder, which the broker passes to the client."""
+
+    lease: int
+    digest: str
+    offset: int
+    worker: str = ""  # Filled in by the broker.
+
+
+class FolderPart(_Message, tag=45):
+    """The client's answer, which the broker passes back."""
+
+    wanted: FolderWanted
+    data: bytes
+    error: str = ""
+
+
 # Supervisor and broker.
 
 
@@ -517,4 +534,6 @@ Message = (
     | Crowded
     | Window
     | ServerLost
+    | FolderWanted
+    | FolderPart
 )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.folder import read_part
 from rollpool_episode.api.seats import seats_of
 from rollpool_episode.api.task import Task, Taskset
 from rollpool_episode.shipping import importing, packing
@@ -61,6 +62,11 @@ class _Core(WorkerCore):
 
     def when_stored(self, attempt: Attempt, then: Callable[[], object]) -> None:
         then()
+
+    def ask_for_folder(
+        self, attempt: Attempt, digest: str, offset: int, then: Callable[[wire.FolderPart], object]
+    ) -> None:
+        then(wire.FolderPart(wire.FolderWanted(0, digest, offset), *read_part(digest, offset)))
 
     def _mark_changed(self, attempt: Attempt) -> None:
         attempt.sent = len(attempt.events)

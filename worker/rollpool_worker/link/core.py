@@ -41,6 +41,8 @@ class Attempt:
     outcome: bytes | None = None  # Sent before the teardown, in case that kills the worker.
     digest: Digest | None = None  # The outcome's figures, so that the broker need not open it.
     held_s: float = 0.0  # How long its model calls have waited for permits and weight updates.
+    # Callbacks that wait for a part of a folder, by its digest and offset.
+    folder_waiters: dict[tuple[str, int], Callable[[wire.FolderPart], object]] | None = None
 
 
 class Executor(Protocol):
@@ -158,6 +160,12 @@ class WorkerCore:
         attempt.tokens += tokens
         self._send(wire.Spent(attempt.lease, attempt.tokens, 1))
 
+    def ask_for_folder(
+        self, attempt: Attempt, digest: str, offset: int, then: Callable[[wire.FolderPart], object]
+    ) -> None:
+        attempt.folder_waiters = (attempt.folder_waiters or {}) | {(digest, offset): then}
+        self._send(wire.FolderWanted(attempt.lease, digest, offset))
+
     def leave(self) -> None:
         """Say goodbye after whatever is still unsent. The executor is dismissed on the answer."""
         self._leaving = True
@@ -222,6 +230,10 @@ class WorkerCore:
             case wire.Permit():
                 if (attempt := self.attempts.get(message.lease)) and attempt.permit_waiters:
                     attempt.permit_waiters.popleft()(message.granted)
+            case wire.FolderPart(wanted):
+                waiters = (attempt := self.attempts.get(wanted.lease)) and attempt.folder_waiters
+                if waiters and (then := waiters.pop((wanted.digest, wanted.offset), None)):
+                    then(message)
             case wire.WireJob():
                 self._jobs[message.id] = None
                 self._executor.load_job(message)

@@ -118,7 +118,7 @@ class RolloutContext(ABC):
             raise fault
 
     def use_scope(self, scope: Scope) -> Scope:
-        self.scope = scope
+        self.scope, scope.lease = scope, self.attempt.lease
         return scope
 
     def end(self, ending: Ending) -> Ending:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from rollpool_episode.api.folder import PART_BYTES, Folder
 from rollpool_episode.api.runtime import Process, Result, Runtime, Sandbox, checked, in_folder
+from rollpool_worker.process.excerpt import Excerpt
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.usercode.loop_bridge import running_loop
 from rollpool_worker.usercode.unawaited import MustAwait
@@ -42,6 +46,9 @@ class RuntimeHandle:
         self._slot, self._runtime = slot, slot.runtime
         self._rollpool_artifacts = slot.artifacts
         self._loop = asyncio.get_running_loop()
+        for name in "fresh", "upload":  # A runtime's own methods of these names stand.
+            if getattr(type(self._runtime), name) is not getattr(Runtime, name):
+                setattr(self, name, self.__getattr__(name))
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._runtime, name)
@@ -74,6 +81,15 @@ class RuntimeHandle:
         return await self._slot.another(sandbox).open()
 
     @_async_or_blocking
+    async def upload(self, folder: Folder, to: str = ".") -> None:
+        if not isinstance(folder, Folder):
+            raise TypeError(f"upload takes an rp.Folder from a field of the task, not {folder!r}")
+        async with contextlib.AsyncExitStack() as using:
+            with self._slot.waiting():
+                archive = await using.enter_async_context(self._slot.folders.archive(folder))
+            await _unpack(self._runtime, archive, to)
+
+    @_async_or_blocking
     async def keep(self, path: str, **options: Any) -> None:
         await Runtime.keep(cast(Runtime, self), path, **options)
 
@@ -100,6 +116,25 @@ class RuntimeHandle:
             raise TypeError('a command is a list of arguments, such as ["sh", "-c", line]')
         self._slot.note_command()
         return command
+
+
+async def _unpack(runtime: Runtime, archive: Path, to: str) -> None:
+    """Stream an archive to the sandbox's `tar`, since it may not fit the worker's memory."""
+    line = 'mkdir -p -- "$1" && tar -xof - -C "$1" >/dev/null && cat >/dev/null'
+    process, errors = await runtime.background(["sh", "-c", line, "sh", to]), Excerpt(0, 2000)
+    draining = asyncio.create_task(errors.drain(process.stderr))
+    try:
+        with archive.open("rb") as file, contextlib.suppress(ConnectionError):
+            while chunk := await asyncio.to_thread(file.read, PART_BYTES):
+                process.stdin.write(chunk)
+                await process.stdin.drain()
+        process.stdin.close()
+        if status := await process.wait():
+            await asyncio.wait([draining], timeout=1)
+            checked(["tar", "-C", to], Result(status, "", errors.text()))
+    finally:
+        draining.cancel()
+        await process.stop()
 
 
 class _ProcessHandle:

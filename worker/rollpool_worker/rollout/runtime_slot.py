@@ -7,7 +7,9 @@ import contextlib
 import hashlib
 import re
 import shutil
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +25,7 @@ from rollpool_worker.rollout.runtime_handle import RuntimeHandle
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.runtimes.budget import Amounts
 from rollpool_worker.runtimes.choice import choose
+from rollpool_worker.runtimes.folders import Folders
 from rollpool_worker.usercode.clock import Expired, Scope
 
 if TYPE_CHECKING:
@@ -63,7 +66,10 @@ class RuntimeSlot(Part):
         except UsageError as error:
             raise rollout.end(Fault("runtime", str(error), ErrorCode.UNFIT)) from None
         self._local = self.runtime if isinstance(self.runtime, LocalRuntime) else None
+        ask = partial(rollout.services.core.ask_for_folder, rollout.attempt)
+        self.folders = Folders(self._node, ask)
         if self._local is not None:
+            self._local.folders = self.folders
             self._local.hide(rollout.job.plan.packages)
             earlier = rollout.assign.attempt > 1 or rollout.recorder.history.interruptions
             self._local.is_retry = bool(earlier or rollout.wire_task.history_lost)
@@ -93,6 +99,15 @@ class RuntimeSlot(Part):
                 await asyncio.shield(self._opening)
         self.check()
         return self.handle
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Charge a wait for the node to no deadline, or the node's load would change rewards."""
+        rollout, began = self._rollout, time.monotonic()
+        waits, stage = rollout.timing.sandbox_waits, rollout.timing.stage
+        with rollout.services.clock.paused(rollout.attempt.lease):
+            yield
+        waits[stage] = waits.get(stage, 0.0) + time.monotonic() - began
 
     def check(self) -> None:
         if self._fault is not None:

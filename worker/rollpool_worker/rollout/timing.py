@@ -11,6 +11,7 @@ class Timing:
     def __init__(self, clock: Clock) -> None:
         self.stage = "setup"  # "over" once the teardown has ended.
         self.seconds: dict[str, float] = {}  # By finished stage. This becomes `trace.timing`.
+        self.sandbox_waits: dict[str, float] = {}  # By stage: the time without room on the node.
         self.load_at_start = clock.load
         self.calls_in_flight = self.tokens_written = 0
         self._model_s = self._calling_since = 0.0

@@ -11,7 +11,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from rollpool_episode.api.runtime import Process, Runtime, Sandbox
 from rollpool_episode.errors import InfrastructureError
@@ -23,6 +23,9 @@ from rollpool_worker.runtimes import leftovers, sandbox_init
 from rollpool_worker.runtimes.init_channel import InitChannel
 from rollpool_worker.runtimes.network import Gateway, Policy
 from rollpool_worker.runtimes.node_files import SandboxNode
+
+if TYPE_CHECKING:
+    from rollpool_worker.runtimes.folders import Folders
 
 INIT_SCRIPT = os.path.realpath(sandbox_init.__file__)
 PYTHON_FLAGS = ["-I", "-S", "-B", "-X", "utf8"]
@@ -41,6 +44,8 @@ class LocalRuntime(Runtime):
     """The folders inside that count towards the disk limit."""
     folder: Path
     """This sandbox's folder, inside the node's. It is removed even if the worker is killed."""
+    folders: "Folders"
+    """The way to the task's data files."""
 
     def __init__(self, node: SandboxNode) -> None:
         self.node, self.began = node, time.time()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rollpool_worker.process.child import worker_owned
 
-SANDBOXES, CLAIMS = "sandboxes", "claims"
+SANDBOXES, CLAIMS, CACHE = "sandboxes", "claims", "cache"
 _UNDO_S = 60
 
 
@@ -22,6 +22,8 @@ def sweep(node_folder: str, worker: str | None = None) -> None:
     """Clear up after one dead worker, or after all of a node's."""
     for folder in Path(node_folder, SANDBOXES).glob(f"{worker or '*'}.*"):
         clear(folder)
+    for note in () if worker else list(Path(node_folder, CACHE).glob("*/undo")):
+        clear(note.parent)
     for claim in Path(node_folder, CLAIMS).glob(worker or "*"):
         claim.unlink(missing_ok=True)
 

@@ -7,7 +7,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -48,6 +48,14 @@ class Clock:
         (then, was), (now, busy) = self._earlier_load if load is self.load else load, self.load
         return (busy - was) / (now - then) if now > then else 0.0
 
+    @contextmanager
+    def paused(self, lease: int) -> Iterator[None]:
+        """Stop all the deadlines of one attempt: its stage's, its seats' and its tool calls'."""
+        with ExitStack() as stack:
+            for scope in [scope for scope in self.scopes if scope.lease == lease]:
+                stack.enter_context(scope.paused())
+            yield
+
     def advance(self, elapsed: float) -> None:
         # A late tick shows a worker that wants more CPU than the machine gives it.
         before, self._cpu_s = self._cpu_s, time.process_time()
@@ -64,7 +72,7 @@ class Scope:
     """A deadline like `asyncio.timeout`, which raises even if the cancellation is swallowed."""
 
     __slots__ = (
-        *("at", "open", "_cancels", "_clock", "_left"),
+        *("at", "lease", "open", "_cancels", "_clock", "_left"),
         *("_on_stuck", "_outer_cancels", "_pauses", "_task"),
     )
     place: tuple[int, int] | None = None  # A tool call's place in the log.
@@ -74,7 +82,7 @@ class Scope:
         self, clock: Clock, seconds: float = math.inf, on_stuck: Callable[[], None] | None = None
     ) -> None:
         self._clock, self._on_stuck = clock, on_stuck
-        self._cancels = self._pauses = 0
+        self._cancels = self._pauses = self.lease = 0
         self._left, self.open = 0.0, False
         self._task: asyncio.Task[object] | None = None
         self.at = clock.now + seconds + TICK_S  # The clock may be a tick behind.
@@ -171,6 +179,7 @@ class CallScope(Scope):
     def __init__(self, clock: Clock, seconds: float, stage: Scope, place: tuple[int, int]) -> None:
         Scope.__init__(self, clock, seconds)
         self._stage, self.place, self.keeps_processes = stage, place, False
+        self.lease = stage.lease
 
     def due(self) -> tuple[float, int]:
         stage = self._stage

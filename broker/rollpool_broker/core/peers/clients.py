@@ -4,7 +4,7 @@ import math
 
 from rollpool_broker.core.ledger import Ledger
 from rollpool_broker.core.peers import policies
-from rollpool_broker.core.state import Job, Rollout, Run, Stage
+from rollpool_broker.core.state import Job, Lease, Rollout, Run, Stage
 from rollpool_protocol.errors import ProtocolError
 from rollpool_protocol.messages import wire
 from rollpool_protocol.messages.events import Outcome
@@ -70,6 +70,9 @@ def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
             ledger.save_bookmark(run, message.key)
         case wire.RunFolder():
             ledger.history.folder = message.path
+        case wire.FolderPart():
+            if worker := ledger.workers.get(message.wanted.worker):
+                ledger.tell_worker(worker, message)
         case wire.Policy():
             policies.on_policy(ledger, run, message)
         case wire.Goodbye():
@@ -77,6 +80,15 @@ def on_message(ledger: Ledger, run: Run, message: wire.Message) -> None:
             lose(ledger, run)
         case _:
             raise ProtocolError(f"a client cannot send {type(message).__name__}")
+
+
+def ask_for_folder(ledger: Ledger, lease: Lease, wanted: wire.FolderWanted) -> None:
+    """Only the client has a task's files. Without one, the rollout waits to be submitted again."""
+    run, wanted.worker = lease.job.run, lease.worker.id
+    if run.attached:
+        ledger.send(run.client, wanted)
+    elif run.client not in ledger.clients and lease.rollout.stage is Stage.LEASED:
+        _park(ledger, lease.rollout)
 
 
 def lose(ledger: Ledger, run: Run) -> None:

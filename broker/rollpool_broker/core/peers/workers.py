@@ -1,7 +1,7 @@
 """The broker's handling of its workers: their leases, progress, jobs and loss."""
 
 from rollpool_broker.core.ledger import Ledger
-from rollpool_broker.core.peers import blame, policies
+from rollpool_broker.core.peers import blame, clients, policies
 from rollpool_broker.core.scheduling import model_servers
 from rollpool_broker.core.scheduling.ordering import note_length
 from rollpool_broker.core.state import LEASED, RELEASED, Job, Readiness, Worker
@@ -78,6 +78,9 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
             case wire.Notice():
                 if job := ledger.jobs.get(message.job):
                     _notify(ledger, job, message.text, worker.name, message.logged)
+            case wire.FolderWanted():
+                if lease := worker.leases.get(message.lease):
+                    clients.ask_for_folder(ledger, lease, message)
             case wire.InForce():
                 policies.on_answer(ledger, worker, message)
             case wire.ServerReport():
