@@ -32,6 +32,7 @@ network_config_dir = "/run/networks"
 _STORAGE = '[storage]\ndriver = "{}"\ngraphroot = "{}/images"\nrunroot = "/run/containers"\n'
 _WRAPPER = """#!/bin/sh
 export CONTAINERS_CONF={folder}/containers.conf CONTAINERS_STORAGE_CONF={folder}/storage.conf
+export BUILDAH_ISOLATION=chroot  # Its other kinds insist on cgroups.
 exec nsenter --mount=/proc/{pid}/ns/mnt --wd="$PWD" {program} "$@"
 """
 
