@@ -3,9 +3,12 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
+from urllib.parse import urlsplit
 
 from rollpool_episode.api.checks import HEADER_NAME, checked_env, checked_url
 from rollpool_episode.api.toolset import Toolset
+
+LOOPBACK = "localhost", "127.0.0.1", "0.0.0.0"
 
 
 class MCPServer(Toolset):
@@ -22,7 +25,8 @@ class MCPServer(Toolset):
         tools: The server's tools to offer. By default, all.
         prefix: Put before each tool's name, to tell two servers' tools apart.
         repeatable: Whether its tools may run again after a crash, or the names of those that may.
-        placement: `"runtime"` starts the command inside the rollout's runtime.
+        placement: `"runtime"` starts the command inside the rollout's runtime, or takes the URL
+            as one on that runtime's own loopback.
         ready_s: How long it may take until it lists its tools.
     """
 
@@ -44,8 +48,10 @@ class MCPServer(Toolset):
                 raise TypeError(f"an MCP server's {name} is a list of strings, not one string")
         if bool(command) == bool(url):
             raise ValueError("an MCP server needs either a command or a url")
-        if url and (env or placement == "runtime"):
-            raise ValueError("env and placement are for an MCP server's command, not for a url")
+        if url and env:
+            raise ValueError("env is for an MCP server's command, not for a url")
+        if url and placement == "runtime" and urlsplit(url).hostname not in LOOPBACK:
+            raise ValueError("the url of an MCP server in the runtime must be on its loopback")
         if command and headers:
             raise ValueError("headers are for an MCP server's url, not for a command")
         if not ready_s > 0:

@@ -34,6 +34,8 @@ class Sandbox(SettingsModel):
     """By default closed on a runtime that isolates, unless `allow` or `block` is given."""
     allow: tuple[str, ...] = ()
     block: tuple[str, ...] = ()
+    own_loopback: bool = False
+    """Keep its ports apart from other sandboxes', even if an open network must then be a proxy."""
     mounts: tuple[str, ...] = ()
     """Paths of the worker's machine to show read-only. For an agent's sandbox alone."""
 

@@ -185,7 +185,7 @@ def test_two_servers_with_one_tool_name_are_refused(pool, model):
         ({"command": "npx server"}, "not one string"),
         ({"url": "ftp://host/secret"}, r"not an http\(s\) URL"),
         ({"url": "http://me:secret@host/"}, "must not hold credentials"),
-        ({"url": "http://host/", "placement": "runtime"}, "not for a url"),
+        ({"url": "http://host/", "placement": "runtime"}, "on its loopback"),
         ({"url": "http://host/", "headers": {"A": "secret\r\nB: c"}}, "printable ASCII"),
         ({"command": ["x"], "env": {"KEY": None}}, "KEY in env must be text"),
     ],

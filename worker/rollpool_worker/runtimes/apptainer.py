@@ -7,11 +7,20 @@ import re
 import socket
 from pathlib import Path
 
+import msgspec
+
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_episode.errors import InfrastructureError
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes import leftovers, portable_python
-from rollpool_worker.runtimes.base import LocalRuntime, find_program, needs_image, run_program
+from rollpool_worker.runtimes.base import (
+    ROOTS_CAPABILITIES,
+    LocalRuntime,
+    find_program,
+    needs_image,
+    run_program,
+)
+from rollpool_worker.runtimes.images import ImageConfig, turn_to_make
 from rollpool_worker.runtimes.node_files import locked
 
 _TRANSPORT = re.compile(r"[a-z-]+://|(docker-archive|docker-daemon|oci-archive|oci):")
@@ -20,7 +29,7 @@ _TRANSPORT = re.compile(r"[a-z-]+://|(docker-archive|docker-daemon|oci-archive|o
 class Apptainer(LocalRuntime):
     name = "apptainer"
     isolated = True
-    writable = (".", "/tmp", "/var/tmp", "/home", "/dev/shm")
+    writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
         self._program = find_program(
@@ -40,32 +49,37 @@ class Apptainer(LocalRuntime):
         self._image = cache.absolute() / hashlib.sha256(source.encode()).hexdigest()[:32]
         if not self._image.exists():
             cache.mkdir(parents=True, exist_ok=True)
-            async with locked([self._image.with_suffix(".lock")]):
+            # Other nodes may share the cache.
+            async with turn_to_make(self.node, source), locked([self._image.with_suffix(".lock")]):
                 if not self._image.exists():
                     await self._unpack(source)
+        self.image = ImageConfig.beside(self._image)
 
     async def _unpack(self, source: str) -> None:
         scratch = self._image.with_suffix(".draft")
         await asyncio.to_thread(leftovers.remove_tree, scratch)  # A dead worker may have left it.
         scratch.mkdir()
         try:
-            env = {"APPTAINER_CACHEDIR": str(scratch), "APPTAINER_TMPDIR": str(scratch)}
+            env = {"APPTAINER_CACHEDIR": str(scratch), "APPTAINER_DISABLE_CACHE": "false"}
+            env["APPTAINER_TMPDIR"] = os.environ.get("APPTAINER_TMPDIR", str(scratch))
             command = [self._program, "--quiet", "build", "--sandbox", f"{scratch}/image", source]
-            if failure := await run_program(command, self.folder / "log", env | dict(os.environ)):
+            if failure := await run_program(command, self.folder / "log", {**os.environ, **env}):
                 raise InfrastructureError(f"apptainer cannot get {source!r}: {failure}")
+            _config_in(scratch / "cache/blob").save_beside(self._image)
             (scratch / "image").rename(self._image)
         finally:
             await asyncio.to_thread(leftovers.remove_tree, scratch)
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
-        for part in ("overlay", "scratch", "home"):
+        for part in ("overlay", "scratch"):
             (self.folder / part).mkdir()
         command = [
             *(self._program, "--quiet", "exec", "--userns", "--containall", "--no-init"),
-            *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd", "--cwd=/"),
+            *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd,home,tmp", "--cwd=/"),
+            *([] if os.geteuid() else [f"--add-caps={','.join(ROOTS_CAPABILITIES)}"]),
             *([] if self.shares_network(sandbox) else ["--net", "--network=none"]),
             *(f"--overlay={self.folder}/overlay", f"--workdir={self.folder}/scratch"),
-            *(f"--home={self.folder}/home:/home/agent", "--hostname=sandbox"),
+            "--hostname=sandbox",
             f"--bind={self._python}:{portable_python.INSIDE}:ro",
             *(f"--bind={path}:{path}:ro" for path in sandbox.mounts),
             *(str(self._image), *portable_python.COMMAND),
@@ -73,3 +87,18 @@ class Apptainer(LocalRuntime):
         # None of the worker's variables: APPTAINER_BIND and its like would widen the sandbox.
         env = {"PATH": os.environ.get("PATH", os.defpath), "APPTAINER_CONFIGDIR": str(self.folder)}
         return self.spawn(command, env, str(self.folder))
+
+
+def _config_in(layout: Path) -> ImageConfig:
+    """The settings of the image in an OCI layout. Apptainer's own format drops most of them."""
+    if not (layout / "index.json").exists():  # The source was in that format.
+        return ImageConfig()
+
+    def blob(entry: dict[str, str]) -> bytes:
+        return (layout / "blobs" / entry["digest"].replace(":", "/")).read_bytes()
+
+    found = msgspec.json.decode((layout / "index.json").read_bytes())
+    while "manifests" in found:
+        found = msgspec.json.decode(blob(found["manifests"][0]))
+    config = msgspec.json.decode(blob(found["config"])).get("config")
+    return msgspec.convert(config or {}, ImageConfig)

@@ -11,7 +11,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from rollpool_episode.api.runtime import Process, Runtime, Sandbox
 from rollpool_episode.errors import InfrastructureError
@@ -20,6 +20,7 @@ from rollpool_protocol.text import shorten
 from rollpool_worker.process.child import CHANNEL, Child
 from rollpool_worker.process.reaping import kill_tree
 from rollpool_worker.runtimes import leftovers, sandbox_init
+from rollpool_worker.runtimes.images import ImageConfig
 from rollpool_worker.runtimes.init_channel import InitChannel
 from rollpool_worker.runtimes.network import Gateway, Policy
 from rollpool_worker.runtimes.node_files import SandboxNode
@@ -30,7 +31,10 @@ if TYPE_CHECKING:
 INIT_SCRIPT = os.path.realpath(sandbox_init.__file__)
 PYTHON_FLAGS = ["-I", "-S", "-B", "-X", "utf8"]
 THREADS_PER_PROCESS = 16  # For limits that the kernel counts in threads.
+# In a user namespace: to ignore modes as root does, and for the init to take another user's id.
+ROOTS_CAPABILITIES = ["CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_SETFCAP"]
 _EXIT_S = 10.0
+_ONE_USER = "it has only the image's own user. Use the runtime 'docker'"
 
 
 class LocalRuntime(Runtime):
@@ -46,10 +50,14 @@ class LocalRuntime(Runtime):
     """This sandbox's folder, inside the node's. It is removed even if the worker is killed."""
     folders: "Folders"
     """The way to the task's data files."""
+    image = ImageConfig()
+    """The settings of its image."""
+    has_users: ClassVar[bool] = False
+    """Whether it tells users apart. Otherwise it has one, who owns every file."""
 
     def __init__(self, node: SandboxNode) -> None:
         self.node, self.began = node, time.time()
-        self.is_retry = False
+        self.is_retry = self._has_own_home = False
         self.folder = node.new_folder_name()
         self._launcher: Child | None = None
         self._channel: InitChannel | None = None
@@ -66,7 +74,7 @@ class LocalRuntime(Runtime):
         """Start the init with `spawn`, and return the connection to it."""
 
     def environment(self, sandbox: Sandbox) -> dict[str, str]:
-        return {"LANG": "C.UTF-8"}
+        return {"LANG": "C.UTF-8"} | self.image.variables
 
     def limits(self, sandbox: Sandbox) -> dict[str, int]:
         asked = {
@@ -95,6 +103,8 @@ class LocalRuntime(Runtime):
         self._channel = channel = InitChannel(await self.launch(name, sandbox))
         ours, theirs = os.pipe()
         try:
+            if self.image.working_dir:
+                await channel.ask("enter", _encoded(self.image.working_dir))
             settings = self.environment(sandbox), self.limits(sandbox), not self.isolated
             await channel.ask("configure", *settings, self.writable, files=[theirs])
             os.set_blocking(ours, False)
@@ -103,6 +113,9 @@ class LocalRuntime(Runtime):
             raise await self.failure_to_start() from None
         finally:
             os.close(ours)
+        if sandbox.image:
+            self._has_own_home = "HOME" in self.image.variables
+            await self._set_user("become" if self.has_users else "pose_as", None)
         if not self.shares_network(sandbox):
             self._gateway = Gateway(channel)
             if sandbox.network != "closed" and (sandbox.allow or sandbox.block):
@@ -162,10 +175,30 @@ class LocalRuntime(Runtime):
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"{name!r} cannot be set as a variable")
         await self.channel.ask("setenv", dict(env))
+        self._has_own_home |= "HOME" in env
         if folder is not None:
             folder = os.path.normpath(os.path.join(self.workdir, folder))
             _require_success(await self.channel.ask("enter", _encoded(folder)), folder)
             self.workdir = folder
+
+    async def become(self, user: str | None) -> None:
+        """Run all later commands, reads and writes as this user. None is the image's own."""
+        await self._set_user("become", user)
+
+    async def _set_user(self, request: str, user: str | None) -> None:
+        user = user or self.image.user or "0"
+        if failure := await self.channel.ask(request, user, self._has_own_home):
+            why = {errno.ENOENT: "the image has no such user", errno.EUSERS: _ONE_USER}
+            why.setdefault(failure, os.strerror(failure))
+            raise UsageError(f"{self.name} cannot run commands as {user!r}: {why[failure]}.")
+
+    async def expose(self, port: int) -> str | None:
+        """A Unix socket that leads to this port inside, or None if the network is the worker's."""
+        return await self._gateway.expose(port, self.folder) if self._gateway else None
+
+    async def spare(self, which: Literal["none", "servers", "all"]) -> None:
+        """Choose which processes `sweep` leaves running. A server is one that listens."""
+        await self.channel.ask("spare", which)
 
     async def mark(self) -> None:
         """Note the processes that run now, so that `sweep` spares them."""

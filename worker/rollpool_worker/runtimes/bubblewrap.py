@@ -19,6 +19,7 @@ from rollpool_worker.runtimes import hidden_files, portable_python
 from rollpool_worker.runtimes.base import (
     INIT_SCRIPT,
     PYTHON_FLAGS,
+    ROOTS_CAPABILITIES,
     THREADS_PER_PROCESS,
     LocalRuntime,
     find_program,
@@ -78,7 +79,7 @@ class Bubblewrap(LocalRuntime):
 
     def environment(self, sandbox: Sandbox) -> dict[str, str]:
         if sandbox.image is not None:
-            return super().environment(sandbox) | {"HOME": "/root"}
+            return super().environment(sandbox)
         shown = [*_SYSTEM, *_shown_paths(), *sandbox.mounts]
         path = [os.path.dirname(sys.executable), *os.get_exec_path(), "/usr/bin", "/bin"]
         visible = [entry for entry in path if any(map(Path(entry).is_relative_to, shown))]
@@ -129,6 +130,7 @@ class Bubblewrap(LocalRuntime):
             if failure := await run_program(["cp", "-a", f"{image}/.", copy], self.folder / "log"):
                 raise InfrastructureError(f"cannot copy the root folder {image}: {failure}")
         rest = ["--uid", "0", "--gid", "0", "--dir", "/tmp"]
+        rest += [word for name in ROOTS_CAPABILITIES for word in ("--cap-add", name)]
         for path in "/etc/hosts", "/etc/resolv.conf":  # Images leave these to the container engine.
             rest += [] if os.path.islink(image + path) else ["--ro-bind-try", path, path]
         init = [

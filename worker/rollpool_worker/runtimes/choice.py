@@ -34,12 +34,14 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
     else:
         runtime, name = copy.deepcopy(agent.runtime), type(agent.runtime).__name__
     has_policy = sandbox.network == "closed" or sandbox.allow or sandbox.block
-    if not runtime.isolated and (sandbox.isolated or has_policy):
+    if not runtime.isolated and (sandbox.isolated or has_policy or sandbox.own_loopback):
         raise UsageError(
             f"the task needs {'isolation' if sandbox.isolated else 'a network policy'}, which the "
             f"runtime {name!r} cannot give. Use the runtime 'bubblewrap', 'docker' or 'apptainer'."
         )
     runtime.check(sandbox)
     if isinstance(runtime, LocalRuntime):
+        if sandbox.own_loopback and runtime.shares_network(sandbox):
+            sandbox = sandbox.model_copy(update={"allow": ("*",)})
         node.budget.check(Amounts.of(sandbox))
     return runtime, sandbox

@@ -1,43 +1,26 @@
 """The `docker` runtime: a container for each rollout, through the Docker or Podman CLI."""
 
 import asyncio
-import hashlib
 import os
 import socket
 
 from rollpool_episode.api.runtime import Sandbox
-from rollpool_episode.errors import InfrastructureError
 from rollpool_protocol.errors import UsageError
-from rollpool_worker.process.reaping import without_worker_pid
 from rollpool_worker.runtimes import leftovers, portable_python
-from rollpool_worker.runtimes.base import (
-    THREADS_PER_PROCESS,
-    LocalRuntime,
-    find_program,
-    needs_image,
-    run_program,
-)
-from rollpool_worker.runtimes.node_files import locked
+from rollpool_worker.runtimes.base import THREADS_PER_PROCESS, LocalRuntime, needs_image
+from rollpool_worker.runtimes.engine import PROXIES, Engine
 
 _SOCKET_FOLDER = "/.rollpool-link"
 _INIT_BYTES = 32 << 20
-_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
 
 
 class Docker(LocalRuntime):
     name = "docker"
-    isolated = True
+    isolated = has_users = True
     writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
-        chosen = os.environ.get("ROLLPOOL_DOCKER")
-        self._program = find_program(
-            self.name,
-            [chosen] if chosen else ["docker", "podman"],
-            "Install Docker or Podman, or name the program in ROLLPOOL_DOCKER.",
-        )
-        # Podman starts helpers that other workers' containers need, so they must outlive this one.
-        self._cli = without_worker_pid([self._program])
+        self._engine = Engine.find(self.node, self.name, ["docker", "podman"])
         self.check_mounts(sandbox.mounts)
 
     def shares_network(self, sandbox: Sandbox) -> bool:
@@ -47,19 +30,7 @@ class Docker(LocalRuntime):
         if (image := sandbox.image) is None:
             raise UsageError(needs_image(self.name))
         self._python = await portable_python.provide(self.node)
-        if (self.name, image) in self.node.images:
-            return
-        log = self.folder / "log"
-        async with locked(
-            [self.node.folder / f"{hashlib.sha256(image.encode()).hexdigest()}.lock"]
-        ):
-            if (
-                (self.name, image) not in self.node.images
-                and await run_program([*self._cli, "image", "inspect", image], log, os.environ)
-                and (failure := await run_program([*self._cli, "pull", image], log, os.environ))
-            ):
-                raise InfrastructureError(f"{self._program} cannot get {image!r}: {failure}")
-            self.node.images.add((self.name, image))
+        self.image = await self._engine.pull(image, self.folder / "log")
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         container = f"rollpool-{self.folder.name}"
@@ -68,15 +39,22 @@ class Docker(LocalRuntime):
         is_open = sandbox.network == "open" and not (sandbox.allow or sandbox.block)
         mounts = {portable_python.INSIDE: self._python, _SOCKET_FOLDER: socket_folder}
         command = [
-            *(*self._cli, "run", "--rm", "--pull=never", f"--name={container}"),
+            *(*self._engine.cli, "run", "--rm", "--pull=never", f"--name={container}"),
             *(f"--label=rollpool.worker={self.node.worker}", f"--label=rollpool.rollout={name}"),
-            *("--security-opt=no-new-privileges", "--cap-drop=NET_RAW", "--cap-drop=MKNOD"),
+            # The init is root, and starts commands as the image's user. Under SELinux, a
+            # labelled container could use neither the worker's socket nor its pipes.
+            *(
+                "--user=0:0",
+                "--security-opt=label=disable",
+                "--cap-add=NET_RAW",
+                "--cap-drop=MKNOD",
+            ),
             *("--no-healthcheck", "--log-driver=none", "--stop-timeout=0", "--hostname=sandbox"),
             *([] if is_open else ["--network=none"]),
             # Docker fills these from its config file, password and all, unless they are named.
-            *(f"--env={spelling}" for proxy in _PROXIES for spelling in (proxy, proxy.upper())),
-            *_resources(sandbox),
-            *(f"--volume={source}:{inside}:ro,z" for inside, source in mounts.items()),
+            *(f"--env={proxy}" for proxy in PROXIES),
+            *_resources(sandbox, self._engine.controllers),
+            *(f"--volume={source}:{inside}:ro" for inside, source in mounts.items()),
             *(f"--volume={path}:{path}:ro" for path in sandbox.mounts),
             *(
                 f"--entrypoint={portable_python.COMMAND[0]}",
@@ -85,7 +63,8 @@ class Docker(LocalRuntime):
             ),
             f"{_SOCKET_FOLDER}/socket",
         ]
-        leftovers.note_undo(self.folder, [self._program, "rm", "--force", "--volumes", container])
+        undo = [self._engine.program, "rm", "--force", "--volumes", container]
+        leftovers.note_undo(self.folder, undo)
         # Podman would hand the proxy's variables, password and all, to the container.
         env = {key: value for key, value in os.environ.items() if key.lower()[-6:] != "_proxy"}
         with socket.socket(socket.AF_UNIX) as listener:
@@ -111,11 +90,11 @@ class Docker(LocalRuntime):
                 await asyncio.sleep(0.02)
 
 
-def _resources(sandbox: Sandbox) -> list[str]:
+def _resources(sandbox: Sandbox, controllers: list[str]) -> list[str]:
     """Flags for the kernel's limits. The init enforces lower ones, and can say why it kills."""
-    flags = [f"--cpus={sandbox.cpus:.3f}"] if sandbox.cpus else []
-    if sandbox.memory_bytes:
+    flags = [f"--cpus={sandbox.cpus:.3f}"] if sandbox.cpus and "cpu" in controllers else []
+    if sandbox.memory_bytes and "memory" in controllers:
         flags += [f"--{f}={sandbox.memory_bytes + _INIT_BYTES}" for f in ("memory", "memory-swap")]
-    if sandbox.processes:
+    if sandbox.processes and "pids" in controllers:
         flags.append(f"--pids-limit={sandbox.processes * THREADS_PER_PROCESS}")
     return flags

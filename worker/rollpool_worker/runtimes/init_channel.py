@@ -93,9 +93,9 @@ class InitChannel:
         self._commands[number] = Command(self, number, *ours)
         return self._commands[number]
 
-    async def listen(self) -> socket.socket:
-        """A socket that listens on the sandbox's own loopback."""
-        await self.ask("listen")
+    async def new_socket(self) -> socket.socket:
+        """A TCP socket in the sandbox's own network, for the worker to listen or connect with."""
+        await self.ask("socket")
         if not self._received:
             raise InfrastructureError("the worker has no file descriptors left")
         return socket.socket(fileno=self._received.popleft())

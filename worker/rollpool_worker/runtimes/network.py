@@ -6,16 +6,20 @@ The worker accepts on sockets that listen inside the sandbox, so no relay runs i
 import asyncio
 import contextlib
 import ipaddress
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollpool_episode.api.sandbox import Rule, Sandbox, parse_rule
+from rollpool_episode.errors import InfrastructureError
 from rollpool_worker.runtimes.init_channel import InitChannel
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Dial = Callable[[Streams], Awaitable[Streams]]
 _MOST_CONNECTIONS = 256
 _CONNECT_S, _LINGER_S = 30, 5
 _HOP_HEADERS = (b"proxy-", b"connection:", b"keep-alive:", b"host:")
@@ -69,6 +73,7 @@ class Gateway:
     def __init__(self, channel: InitChannel) -> None:
         self._channel = channel
         self._forwarded: dict[int, int] = {}
+        self._exposed: dict[int, int] = {}  # By port, a descriptor of the folder of its socket.
         self._servers: list[asyncio.Server] = []
         self._connections: set[asyncio.Task[None]] = set()
 
@@ -79,6 +84,23 @@ class Gateway:
                 lambda _: asyncio.open_connection("127.0.0.1", port)
             )
         return self._forwarded[port]
+
+    async def expose(self, port: int, folder: Path) -> str:
+        """Return the path of a socket in `folder` that leads to `port` in the sandbox."""
+
+        async def dial(_: Streams) -> Streams:
+            with await self._channel.new_socket() as inside:
+                inside.setblocking(False)
+                await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
+                return await asyncio.open_connection(sock=inside.dup())
+
+        if is_new := port not in self._exposed:
+            self._exposed[port] = os.open(folder, os.O_RDONLY)
+        path = f"/proc/self/fd/{self._exposed[port]}/port-{port}"  # The real one may be too long.
+        if is_new:
+            (listener := socket.socket(socket.AF_UNIX)).bind(path)
+            await self._accept(listener, dial)
+        return path
 
     async def open_proxy(self, policy: Policy) -> dict[str, str]:
         """Start the proxy, and return the variables that lead programs to it."""
@@ -91,8 +113,16 @@ class Gateway:
             server.close()
         for connection in self._connections:
             connection.cancel()
+        while self._exposed:
+            os.close(self._exposed.popitem()[1])
 
-    async def _serve(self, dial: Callable[[Streams], Awaitable[Streams]]) -> int:
+    async def _serve(self, dial: Dial) -> int:
+        (listener := await self._channel.new_socket()).bind(("127.0.0.1", 0))
+        port: int = listener.getsockname()[1]
+        await self._accept(listener, dial)
+        return port
+
+    async def _accept(self, listener: socket.socket, dial: Dial) -> None:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             if len(self._connections) >= _MOST_CONNECTIONS or self._channel.closed:
                 writer.transport.abort()
@@ -102,14 +132,12 @@ class Gateway:
             connection.add_done_callback(self._connections.discard)
             connection.add_done_callback(lambda _: writer.transport.abort())
 
-        listener = await self._channel.listen()
-        port: int = listener.getsockname()[1]
         self._servers.append(await asyncio.start_server(accept, sock=listener, backlog=1024))
-        return port
 
 
-async def _relay(inside: Streams, dial: Callable[[Streams], Awaitable[Streams]]) -> None:
-    with contextlib.suppress(OSError, EOFError, RuntimeError, asyncio.LimitOverrunError):
+async def _relay(inside: Streams, dial: Dial) -> None:
+    lost = OSError, EOFError, RuntimeError, asyncio.LimitOverrunError, InfrastructureError
+    with contextlib.suppress(*lost):
         try:
             outside = await dial(inside)
         except _Refused as refusal:

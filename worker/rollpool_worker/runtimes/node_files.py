@@ -6,9 +6,13 @@ import fcntl
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollpool_worker.runtimes.budget import NodeBudget
 from rollpool_worker.runtimes.leftovers import SANDBOXES
+
+if TYPE_CHECKING:
+    from rollpool_worker.runtimes.engine import Engine
 
 _STARTS_PER_CPU = 2
 _RECHECK_S = 0.02
@@ -21,6 +25,7 @@ class SandboxNode:
         self.folder, self.worker = node_folder, worker
         self.budget = NodeBudget(node_folder, worker)
         self.images: set[tuple[str, str]] = set()  # Those known to be here, by runtime.
+        self.engines: dict[str, Engine] = {}  # By their programs.
         self._numbers = itertools.count()
         slots = _STARTS_PER_CPU * self.budget.whole.millicpus // 1000
         self._slots = [node_folder / f"start-{slot}.lock" for slot in range(slots)]

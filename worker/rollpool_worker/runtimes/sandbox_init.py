@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     import socket
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Collection, Iterator
     from typing import Any, NoReturn
 else:  # Their wrappers import enum and much else, which would double the time to start.
     import _signal as signal
@@ -31,9 +31,12 @@ else:  # Their wrappers import enum and much else, which would double the time t
 REQUEST = struct.Struct("<I")  # The length of what follows.
 ANSWER = struct.Struct("<IIi")  # The request's number, a kind, and a value.
 DONE, EXITED = 0, 1
-_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 4, 22, 36
+_CLONE_NEWUSER = 0x10000000
+# By machine, seccomp's number for it, and those of the calls that change a file's owner.
+_CHOWN = {"x86_64": (0xC000003E, [92, 93, 94, 260]), "aarch64": (0xC00000B7, [54, 55])}
 _CHECK_S, _DISK_CHECK_S = 0.1, 0.5
-_KILL_S = 5.0
+_KILL_S, _LISTEN_S = 5.0, 3.0
 _EVERY_USE = os.R_OK | os.W_OK | os.X_OK
 _PAGE = resource.getpagesize()
 
@@ -50,6 +53,9 @@ class SandboxInit:
         self.running: dict[int, tuple[int, int]] = {}  # By pid: the request, and its stderr.
         self.sessions: dict[int, int] = {}  # By request.
         self.marked: set[tuple[int, int]] = set()
+        self.spared = "none"
+        self.user: tuple[int, int, list[int]] | None = None  # With its groups, if it is not ours.
+        self.is_posing = False
         self.disk_at_start = self.disk_used = 0
         self.check_at = self.disk_check_at = 0.0
 
@@ -129,14 +135,13 @@ class SandboxInit:
         self, number: int, command: list[bytes], env: dict[bytes, bytes], *files: int
     ) -> None:
         def execute() -> int:
-            self.restrict()
             try:
                 os.execvpe(command[0], command, {**os.environb, **env})
             except OSError as error:
                 os.write(2, b"%s: %s\n" % (command[0][:200], str(error.strerror).encode()))
                 return 127 if error.errno == errno.ENOENT else 126
 
-        self.fork(number, files, execute)
+        self.fork(number, files, execute, is_command=True)
 
     def do_read(self, number: int, path: bytes, limit: int, *files: int) -> None:
         def read() -> int:
@@ -161,13 +166,40 @@ class SandboxInit:
 
         self.fork(number, files, write)
 
-    def do_listen(self, number: int) -> None:
-        """Hand the worker a socket that listens on the loopback in here."""
-        listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
-        listener.bind(("127.0.0.1", 0))
-        listener.listen(1024)
-        self.answer(number, file=listener.fileno())
-        listener.close()
+    def do_socket(self, number: int) -> None:
+        """Hand the worker a socket of the network in here."""
+        made = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        self.answer(number, file=made.fileno())
+        made.close()
+
+    def do_become(self, number: int, name: str, keep_home: bool) -> None:
+        """Choose the user of all later requests. Answers an error's number, or 0."""
+        if (found := look_up_user(name)) is None:
+            return self.answer(number, value=errno.ENOENT)
+        uid, gid, groups, home = found
+        if self.is_posing and uid != os.getuid():
+            return self.answer(number, value=errno.EUSERS)
+        self.user = None if self.is_posing else (uid, gid, groups)
+        if uid and self.workdir == b"/workspace" and not attempt(os.listdir, self.workdir):
+            attempt(os.lchown, self.workdir, uid, gid)  # It was made for want of another.
+        if not keep_home:
+            os.environ["HOME"] = home
+        return self.answer(number)
+
+    def do_pose_as(self, number: int, name: str, keep_home: bool) -> None:
+        """Where there is only one user, give it this one's ids, for good."""
+        self.is_posing = True
+        try:
+            if (found := look_up_user(name)) and found[0] != os.getuid():
+                take_ids(*found[:2])
+        except OSError as error:
+            return self.answer(number, value=error.errno or errno.EPERM)
+        let_installers_work()
+        return self.do_become(number, name, keep_home)
+
+    def do_spare(self, number: int, which: str) -> None:
+        self.spared = which
+        self.answer(number)
 
     def do_setenv(self, number: int, env: dict[str, str]) -> None:
         os.environ.update(env)
@@ -189,7 +221,8 @@ class SandboxInit:
 
     def do_stop(self, number: int, request: int) -> None:
         if session := self.sessions.pop(request, None):
-            self.kill(lambda process: process.session == session or process.pid == session, session)
+            kept = set() if session in self.running else self.left_running()
+            self.kill(lambda process: session in (process.session, process.pid), session, kept)
         self.answer(number)
 
     def do_mark(self, number: int) -> None:
@@ -200,7 +233,7 @@ class SandboxInit:
 
     def do_sweep(self, number: int) -> None:
         """End every process that was not there at the mark. Answers 1 if some will not go."""
-        self.answer(number, value=not self.sweep())
+        self.answer(number, value=not self.sweep(self.left_running()))
 
     def do_reclaim(self, number: int) -> None:
         """Let writes clear obstacles. An agent must not escape its score by failing the grader."""
@@ -242,12 +275,30 @@ class SandboxInit:
 
     def enter_workdir(self) -> None:
         """By its path: a command may have removed the folder, or put another in its place."""
-        attempt(os.mkdir, self.workdir, 0o700)
+        if not os.path.lexists(self.workdir):
+            attempt(os.mkdir, self.workdir, 0o700)
+            if self.user:
+                attempt(os.lchown, self.workdir, *self.user[:2])
         attempt(os.chdir, self.workdir)
 
     # Processes.
 
-    def fork(self, number: int, files: tuple[int, ...], work: "Callable[[], int]") -> None:
+    def fork(
+        self,
+        number: int,
+        files: tuple[int, ...],
+        work: "Callable[[], int]",
+        is_command: bool = False,
+    ) -> None:
+        def as_user() -> int:
+            if is_command:
+                self.restrict()
+            if self.user:
+                os.setgroups(self.user[2])
+                os.setgid(self.user[1])
+                os.setuid(self.user[0])
+            return work()
+
         self.enter_workdir()
         try:
             pid = os.fork()
@@ -257,7 +308,7 @@ class SandboxInit:
             self.answer(number, EXITED, 126)
         else:
             if not pid:
-                run_child(files, work)
+                run_child(files, as_user)
             # An old command whose pid has come round again must not stand for this one.
             self.sessions = {old: leader for old, leader in self.sessions.items() if leader != pid}
             self.running[pid], self.sessions[number] = (number, files[2]), pid
@@ -294,15 +345,33 @@ class SandboxInit:
                 code = os.waitstatus_to_exitcode(status)
                 attempt(self.answer, number, EXITED, code if code >= 0 else 128 - code)
 
-    def sweep(self) -> bool:
+    def left_running(self) -> set[int]:
+        """The processes that may outlive the agent. Its own shell or program is never one."""
+        deadline = time.monotonic() + _LISTEN_S
+        while self.spared != "none":
+            strays = [
+                process
+                for process in descendants()
+                if process.pid not in self.running
+                and (process.pid, process.started_at) not in self.marked
+            ]
+            kept = servers(strays) if self.spared == "servers" else {p.pid for p in strays}
+            if len(kept) == len(strays) or time.monotonic() > deadline:
+                return kept
+            time.sleep(0.05)  # A server that has just been started does not listen yet.
+        return set()
+
+    def sweep(self, kept: "Collection[int]" = ()) -> bool:
         if not _HAS_PROC:
             for pid in self.sessions.values():
                 if (pid, 0) not in self.marked:
                     attempt(os.killpg, pid, signal.SIGKILL)
-        return self.kill(lambda process: (process.pid, process.started_at) not in self.marked)
+        return self.kill(lambda one: (one.pid, one.started_at) not in self.marked, 0, kept)
 
-    def kill(self, chosen: "Callable[[Descendant], bool]", group: int = 0) -> bool:
-        """Kill these processes and their descendants, however fast they fork."""
+    def kill(
+        self, chosen: "Callable[[Descendant], bool]", group: int = 0, kept: "Collection[int]" = ()
+    ) -> bool:
+        """Kill these processes and their descendants, however fast they fork, except `kept`."""
         if group and not _HAS_PROC:
             attempt(os.killpg, group, signal.SIGKILL)
         deadline, quiet_rounds = time.monotonic() + _KILL_S, 0
@@ -311,9 +380,11 @@ class SandboxInit:
                 return False
             victims: set[int] = set()
             groups: set[int] = set()
-            spared = {0, 1, os.getpgrp()}
+            spared, safe = {0, 1, os.getpgrp()}, set(kept)
             for process in descendants():
-                if process.parent in victims or chosen(process):
+                if process.parent in safe:
+                    safe.add(process.pid)
+                if process.pid not in safe and (process.parent in victims or chosen(process)):
                     victims.add(process.pid)
                     groups.add(process.group)
                 else:
@@ -394,6 +465,75 @@ def descendants() -> "Iterator[Descendant]":
             if (process := attempt(Descendant, pid)) and not process.dead:
                 queue.append(pid)
                 yield process
+
+
+def servers(processes: list[Descendant]) -> set[int]:
+    """Those that listen on a socket, their descendants, and those that read their output."""
+    listening: set[str] = set()
+    for table, state in {"tcp": b"0A", "tcp6": b"0A", "udp": b"07", "udp6": b"07"}.items():
+        rows = map(bytes.split, read_file(f"/proc/net/{table}").splitlines()[1:])
+        listening.update(f"socket:[{int(row[9])}]" for row in rows if row[3] == state)
+    rows = map(bytes.split, read_file("/proc/net/unix").splitlines()[1:])
+    listening.update(f"socket:[{int(row[6])}]" for row in rows if row[3:4] == [b"00010000"])
+    found: set[int] = set()
+    outputs: set[str] = set()
+    for process in sorted(processes, key=lambda process: (process.started_at, process.pid)):
+        folder = f"/proc/{process.pid}/fd"
+        files = {
+            n: attempt(os.readlink, f"{folder}/{n}") for n in attempt(os.listdir, folder) or ()
+        }
+        is_hidden = not any(files.values())  # Those of another user, as a database's are.
+        listens = listening if is_hidden else listening.intersection(files.values())
+        if listens or process.parent in found or files.get("0") in outputs:
+            found.add(process.pid)
+            outputs.update(files[n] for n in "12" if (files.get(n) or "").startswith("pipe:"))
+    return found
+
+
+def look_up_user(name: str) -> "tuple[int, int, list[int], str] | None":
+    """The id, group, other groups and home of `USER` or `USER:GROUP`, each a name or a number."""
+
+    def table(path: str, width: int) -> list[list[str]]:
+        rows = [line.split(":") for line in os.fsdecode(read_file(path)).splitlines()]
+        return [row for row in rows if len(row) == width and row[2].isdecimal()]
+
+    user, _, group = name.partition(":")
+    user, groups = "0" if user == "root" else user, table("/etc/group", 4)
+    unlisted = ["", "", user, "0", "", "/root" if user == "0" else "/"]
+    entry = next((row for row in table("/etc/passwd", 7) if user in (row[0], row[2])), unlisted)
+    gid = next((row[2] for row in groups if row[0] == group), group or entry[3])
+    if not (entry[2].isdecimal() and gid.isdecimal()):
+        return None
+    others = [int(row[2]) for row in groups if entry[0] and entry[0] in row[3].split(",")]
+    return int(entry[2]), int(gid), [int(gid), *others], entry[5]
+
+
+def take_ids(uid: int, gid: int) -> None:
+    """Enter a user namespace in which our one user and group have these numbers."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    maps = {"uid_map": f"{uid} {os.getuid()} 1", "gid_map": f"{gid} {os.getgid()} 1"}
+    libc.prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # Or the maps would not be ours to write.
+    if libc.unshare(_CLONE_NEWUSER):
+        raise OSError(ctypes.get_errno(), "")
+    for name, text in {"setgroups": "deny", **maps}.items():
+        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+            file.write(text.encode())
+    libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def let_installers_work() -> None:
+    """With no other user to give files to or to become, apt, dpkg and tar would all fail."""
+    if file := attempt(open, "/etc/apt/apt.conf.d/00-one-user", "wb"):
+        with file:
+            file.write(b'APT::Sandbox::User "root";\n')
+    if known := _CHOWN.get(os.uname().machine):  # Have those calls succeed, and do nothing.
+        (machine, calls), load, jump_if, end = known, 0x20, 0x15, 0x06
+        steps = [(load, 0, 0, 4), (jump_if, 0, len(calls) + 1, machine), (load, 0, 0, 0)]
+        steps += [(jump_if, len(calls) - n, 0, call) for n, call in enumerate(calls)]
+        steps += [(end, 0, 0, 0x7FFF0000), (end, 0, 0, 0x00050000)]  # Allow it, or return 0.
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *s) for s in steps))
+        program = struct.pack("HP", len(steps), ctypes.addressof(code))
+        ctypes.CDLL(None).prctl(_PR_SET_SECCOMP, 2, program, 0, 0)
 
 
 def run_child(files: tuple[int, ...], work: "Callable[[], int]") -> "NoReturn":

@@ -52,6 +52,7 @@ class ServerConnection(ToolsetConnection):
         self._redact = Secrets(vars(server)).redact
         self._child = ToolsetProcess(self.label)
         self._names: dict[str, str] = {}  # From ours to the server's.
+        self._socket: str | None = None  # The way to a URL inside the runtime.
         self._trouble = ""  # Why it is not ready yet.
         loop = asyncio.get_running_loop()
         self._listed: asyncio.Future[list[types.Tool]] = loop.create_future()
@@ -62,6 +63,13 @@ class ServerConnection(ToolsetConnection):
         server = self._server
         if server.command:
             await self._child.start(server.command, server.env, self._runtime)
+        elif self._runtime is not None:
+            if not hasattr(self._runtime, "expose"):
+                raise UsageError("only the built-in runtimes can hold an MCP server at a url.")
+            url = urlsplit(str(server.url))
+            self._socket = await self._runtime.expose(
+                url.port or (443 if url.scheme == "https" else 80)
+            )
         self._client_task = asyncio.create_task(self._run_client())
         either: list[asyncio.Future[Any]] = [self._listed, self._dead]
         await asyncio.wait(either, timeout=server.ready_s, return_when=asyncio.FIRST_COMPLETED)
@@ -95,7 +103,7 @@ class ServerConnection(ToolsetConnection):
         """Hold the client open. One task must enter and leave it, and only `close` cancels it."""
         server = self._server
         while self.death is None:
-            way = over_http(server.url, server.headers) if server.url else None
+            way = over_http(server.url, server.headers, self._socket) if server.url else None
             try:
                 async with Client(way or over_stdio(self._child, self._die), cache=None) as client:
                     self._client = client

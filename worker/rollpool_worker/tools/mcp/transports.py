@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -82,13 +83,17 @@ def _failure(line: bytes, code: int, text: str) -> types.JSONRPCError | None:
 
 
 @contextlib.asynccontextmanager
-async def over_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Any]:
+async def over_http(url: str, headers: Mapping[str, str], socket: str | None) -> AsyncIterator[Any]:
+    """`socket` is the path of a Unix socket to connect to, in place of the URL's host."""
     parts = urlsplit(url)
+    limits = httpx2.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
+    way = partial(httpx2.AsyncHTTPTransport, uds=socket, limits=limits)
     client = await asyncio.to_thread(  # Loading the certificates takes a while.
         httpx2.AsyncClient,
         headers=dict(headers),
         timeout=httpx2.Timeout(None, connect=_CONNECT_S),  # A call has the tool's deadline.
-        limits=httpx2.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_S),
+        limits=limits,
+        transport=await asyncio.to_thread(way) if socket else None,
         event_hooks={"response": [_check_status]},
         trust_env=parts.hostname not in ("127.0.0.1", "::1", "localhost"),
     )
