@@ -16,6 +16,7 @@ from mcp_kit import RAW_SERVER, McpAgent, Sharing, follow, owning, run, sharing
 import rollpool as rp
 from support.processes import is_running, wait_until
 from support.quiz import Question, play, tool_results
+from support.sandboxes import require_bubblewrap
 
 pytestmark = pytest.mark.slow
 
@@ -231,6 +232,32 @@ def test_results_pass_whole_from_a_url_to_an_outside_program(pool, model, http_s
     assert total["structuredContent"] == {"total": 3}
     assert base64.b64decode(picture["content"][0]["data"]) == b"x" * 1_500_000
     assert (wrong["isError"], trace.reward) == (True, 1)
+
+
+class Serving(Question):
+    """It starts the server in its sandbox, on a port that its neighbours use too."""
+
+    source: str
+    path: str
+
+    def toolsets(self):
+        url = f"http://localhost:8000{self.path}"
+        return [rp.MCPServer(url=url, headers=KEY, placement="runtime", ready_s=240)]
+
+    async def setup(self, runtime: rp.Runtime):
+        bind = "import socket, sys; s = socket.create_server(('127.0.0.1', 8000)); "
+        await runtime.write("server.py", f"{bind}sys.argv[1:] = [s.fileno()]\n{self.source}")
+        await runtime.run(["sh", "-c", "python server.py >log 2>&1 &"])
+
+
+def test_a_url_may_be_on_the_runtimes_own_loopback(pool, model):
+    require_bubblewrap()
+    model.script = follow(("total", {"a": 1, "b": 2}))
+    source = Path(__file__).with_name("sdk_mcp_server.py").read_text()
+    agent = model.agent(runtime="bubblewrap")
+    tasks = [Serving(source=source, path=path) for path in ("/mcp", "/sse")]
+    for future in [pool.submit(Sharing(recipes=[]), task, agent) for task in tasks]:
+        assert json.loads(tool_results(future.result(280))[0]) == {"total": 3}
 
 
 def test_http_trouble_is_a_fault_and_quotes_no_secret(pool, model, http_server):
