@@ -39,7 +39,7 @@ class Engine:
     @classmethod
     def find(cls, node: SandboxNode, runtime: str, names: Sequence[str]) -> "Engine":
         chosen = os.environ.get("ROLLPOOL_DOCKER")
-        advice = "Install one, or name the program in ROLLPOOL_DOCKER."
+        advice = "Install Docker or Podman, or name the program in ROLLPOOL_DOCKER."
         program = find_program(runtime, [chosen] if chosen else names, advice)
         return node.engines.setdefault(program, cls(node, program))
 
