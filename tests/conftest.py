@@ -15,6 +15,8 @@ for name in list(os.environ):
     if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLPOOL_KEY", "ROLLPOOL_HTTP_TOKEN")):
         del os.environ[name]
 
+os.environ["ROLLPOOL_AGENT_CACHE"] = os.path.realpath(f"{__file__}/../../.tools/agents")
+
 # A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

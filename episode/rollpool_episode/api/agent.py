@@ -1,6 +1,7 @@
 """Who plays: the model, where it is served, how it samples, and its limits."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from rollpool_episode.api.checks import HEADER_NAME, checked_url
 from rollpool_episode.api.command import Command
 from rollpool_episode.api.harness import Harness
 from rollpool_episode.api.models import SettingsModel
+from rollpool_episode.api.named_agents import LOOPS, named_agents, with_version
 from rollpool_episode.api.runtime import Runtime, Sandbox
 from rollpool_episode.api.settings import Count, Limits, Seconds, Timed, Tokens
 from rollpool_episode.errors import nearest
@@ -78,7 +80,7 @@ class Agent(SettingsModel):
     max_input_tokens: Count | None = None
     max_output_tokens: Count | None = None
     max_total_tokens: Count | None = None
-    harness: Literal["tools", "bash"] | Harness = "tools"
+    harness: str | Harness = "tools"
     skills: list[str] = []
     runtime: Literal["subprocess", "bubblewrap", "docker", "apptainer"] | Runtime | None = None
     sandbox: Sandbox | None = None
@@ -157,15 +159,18 @@ class Agent(SettingsModel):
     @field_validator("harness", "runtime", mode="wrap")
     @classmethod
     def _check_choice(cls, value: object, check: Callable[[object], T], info: ValidationInfo) -> T:
-        try:
-            return check(value)
-        except ValueError:
-            names, base, *_ = get_args(cls.model_fields[str(info.field_name)].annotation)
-            shown = repr(value) if isinstance(value, str | type) else type(value).__name__
-            raise ValueError(
-                f"give {', '.join(map(repr, get_args(names)))} or an instance of an "
-                f"rp.{base.__name__}, not {shown}"
-            ) from None
+        field = str(info.field_name)
+        with contextlib.suppress(ValueError):
+            if not isinstance(value, str) or is_built_in(field, value):
+                return check(value)
+        names = ", ".join(map(repr, built_in(field)))
+        shown = repr(value) if isinstance(value, str | type) else type(value).__name__
+        raise ValueError(f"give {names} or an instance of an rp.{field.title()}, not {shown}")
+
+    @field_validator("harness")
+    @classmethod
+    def _pin_version(cls, value: str | Harness) -> str | Harness:
+        return with_version(value) if isinstance(value, str) and value not in LOOPS else value
 
     @field_validator("tokens", mode="before")
     @classmethod
@@ -187,11 +192,11 @@ class Agent(SettingsModel):
     @model_validator(mode="after")
     def _check_skills(self) -> Self:
         harness = self.harness
-        able = harness == "bash" if isinstance(harness, str) else harness.uses_skills
+        able = harness != "tools" if isinstance(harness, str) else harness.uses_skills
         if self.skills and not able:
             raise ValueError(
-                f"the harness {_name(harness)!r} cannot use skills. Choose 'bash', a command, or "
-                "a harness with uses_skills = True"
+                f"the harness {_name(harness)!r} cannot use skills. Choose 'bash', an agent by "
+                "name, a command, or a harness with uses_skills = True"
             )
         try:
             skill_folders(self.skills)
@@ -212,6 +217,19 @@ class Agent(SettingsModel):
         if self.runtime is None and isinstance(self.harness, Command):
             raise ValueError(_NAME_A_RUNTIME)
         return self
+
+
+def built_in(field: str) -> tuple[str, ...]:
+    """The names that the field `harness` or `runtime` takes."""
+    if field == "harness":
+        return *LOOPS, *named_agents()
+    return get_args(get_args(Agent.model_fields[field].annotation)[0])
+
+
+def is_built_in(field: str, name: str) -> bool:
+    if field == "harness" and name not in LOOPS:
+        return name.partition("@")[0] in named_agents()
+    return name in built_in(field)
 
 
 def _advice(name: str, fields: Collection[str]) -> str:

@@ -6,11 +6,11 @@ import shutil
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from rollpool.cli.flags import options
 from rollpool.cli.flags.taskset_flags import import_file, import_module
-from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.agent import built_in, is_built_in
 from rollpool_episode.api.command import Command, split
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_episode.errors import nearest, user_traceback
@@ -34,14 +34,14 @@ _WITHOUT_A_FLAG = (
 
 def choose(field: str, name: str, base: type[T]) -> str | T:
     """A built-in's name, or an instance of the class that `name` points to."""
-    built_in = get_args(get_args(Agent.model_fields[field].annotation)[0])
-    if name in built_in:
+    if is_built_in(field, name):
         return name
+    names = built_in(field)
     source, colon, class_name = name.rpartition(":")
     if not (colon and class_name):
         raise UsageError(
-            f"there is no {field} named {name!r}.{nearest(name, built_in)} Give one of "
-            f"{', '.join(built_in)}, file.py:Class or module:Class."
+            f"there is no {field} named {name!r}.{nearest(name, names)} Give one of "
+            f"{', '.join(names)}, file.py:Class or module:Class."
         )
     module = import_file(Path(source)) if source.endswith(".py") else import_module(source)
     found = getattr(module, class_name, None)

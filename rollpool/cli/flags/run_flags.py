@@ -167,7 +167,8 @@ class Flags:
 
     def plan(self) -> Plan:
         agent, _ = self.agent(), self.target()  # Wrong flags are found before user code loads.
-        if self.broker is None and agent.harness == "bash" and agent.runtime is None:
+        has_shell = isinstance(agent.harness, str) and agent.harness != "tools"
+        if self.broker is None and has_shell and agent.runtime is None:
             from rollpool_worker.runtimes.bubblewrap import find_bubblewrap
 
             find_bubblewrap()  # Now, and not after a local model has loaded.

@@ -44,7 +44,8 @@ _COUNT = click.IntRange(1)
 @click.option(
     "--harness",
     metavar="NAME",
-    help="tools, bash, file.py:Class or module:Class.  [default: tools]",
+    help="tools, bash, codex, opencode, claude-code, mini-swe-agent (an agent takes @VERSION), "
+    "file.py:Class or module:Class.  [default: tools]",
 )
 @click.option("--command", metavar="'PROGRAM ARGS'", help="Run this agent program as the harness.")
 @click.option("--acp", is_flag=True, help="The program speaks the Agent Client Protocol.")

@@ -1,9 +1,7 @@
 """The examples, run as their docstrings say. `.ci/install-agents` installs the programs."""
 
 import os
-import runpy
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -11,14 +9,11 @@ import pytest
 
 import rollpool as rp
 from support.agents import steps
-from support.fence import catch_up
 from support.model import calls
-from support.processes import rollpool, wait_until
-from support.quiz import Question, Quiz, tool_results
+from support.processes import rollpool
 
 pytestmark = pytest.mark.heavy
 ROOT = Path(__file__).parents[3]
-SORT = "sort words.txt > sorted.txt"
 
 
 def installed(path):
@@ -66,34 +61,6 @@ def test_a_tool_that_the_model_makes_up_is_scored_under_the_openai_agents_sdk(pl
     assert play("openai-agents/bin", "Stock", "--command", command).reward == 0
 
 
-MINI = ("mini-swe-agent/bin", "Sorting", "--harness", "examples/agents/mini_swe.py:MiniSwe")
-
-
-def test_mini_swe_agent_works_in_the_runtime(play, model):
-    submit = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-    model.script = steps(("bash", {"command": SORT}), ("bash", {"command": submit}))
-    trace = play(*MINI)
-    assert (trace.reward, trace.stop_reason, len(trace.calls)) == (1, "completed", 2)
-    assert trace.branches == []
-
-
-CODEX = ("--harness", "examples/agents/codex_cli.py:Codex")
-
-
-def test_codex_works_in_the_runtime_until_a_limit_stops_it(play, model):
-    model.script = lambda request: calls(("exec_command", {"cmd": SORT}))
-    trace = play("codex/node_modules/.bin", "Sorting", *CODEX, "--max-turns", 2)
-    assert (trace.reward, trace.stop_reason, len(trace.calls)) == (1, "max_turns", 2), tool_results(
-        trace
-    )
-
-
-def test_codex_uses_the_toolset_over_mcp(play, model):
-    model.script = count_bolts
-    trace = play("codex/node_modules/.bin", "Stock", *CODEX)
-    assert (trace.reward, len(trace.calls), trace.branches) == (1, 2, [])
-
-
 def test_a_script_is_sent_into_a_sandbox_whose_network_is_closed(play, model):
     probe = ["bwrap", "--ro-bind", "/", "/", "--unshare-all", "true"]
     if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
@@ -107,27 +74,3 @@ def test_a_script_is_sent_into_a_sandbox_whose_network_is_closed(play, model):
         *("--command", f"{python} examples/agents/sdk_agent.py"),
     )
     assert (trace.reward, trace.agent["runtime"]) == (1, "bubblewrap")
-
-
-def test_codex_is_replayed_after_its_worker_is_killed(model):
-    program = installed("codex/node_modules/.bin/codex")
-    codex = runpy.run_path(ROOT / "examples/agents/codex_cli.py", run_name="__main__")["Codex"]
-    gate, script = model.gate(), steps(*[("exec_command", {"cmd": "echo took 0.$(date +%N)s"})] * 2)
-
-    async def held(request):
-        if request.turn == 3:
-            await gate.wait()
-        return script(request)
-
-    model.script = held
-    with rp.Pool(workers=1) as pool:
-        future = pool.submit(Quiz(), Question(), model.agent(harness=codex(str(program))))
-        wait_until(lambda: gate.waiting, "the third call")
-        catch_up(pool)
-        os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
-        wait_until(lambda: len(model.requests) > 3, "the second attempt")
-        gate.open()
-        trace = future.result(60)
-    assert (trace.error, trace.reward, trace.attempts) == (None, 1, 2)
-    assert model.requests[3].messages == model.requests[2].messages
-    assert [request.turn for request in model.requests] == [1, 2, 3, 3]

@@ -1,5 +1,6 @@
 """One seat's saved replies, and whether a new conversation is the one that they answered."""
 
+from rollpool_episode.api.named_agents import LOOPS
 from rollpool_episode.trace.history import Message, is_failed_result, text_of
 from rollpool_episode.trace.trace import Trace
 from rollpool_episode.trace.transcript import CallRecord, message_tree
@@ -61,7 +62,7 @@ def _may_stand(
     if (agent := rollout.job.agent).replay == "strict":
         return False
     if before["role"] != "tool" or now["role"] != "tool":
-        return not isinstance(agent.harness, str) and gist(before) == gist(now)
+        return agent.harness not in LOOPS and gist(before) == gist(now)
     reply = next((message for message in reversed(earlier) if message["role"] == "assistant"), {})
     names = {id: name for id, name, _ in calls_of(reply)}
     mounted = rollout.toolbox.find(names.get(now.get("tool_call_id", ""), ""))

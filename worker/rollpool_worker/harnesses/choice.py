@@ -1,6 +1,7 @@
 """Playing a rollout with the harness that its agent names."""
 
 from rollpool_episode.api.command import Command
+from rollpool_episode.api.named_agents import LOOPS
 from rollpool_episode.api.task import opening_messages
 from rollpool_episode.trace.history import Message, text_of
 from rollpool_episode.trace.transcript import main_messages
@@ -19,9 +20,13 @@ async def run_harness(
     harness, opening = rollout.job.agent.harness, opening or opening_messages(rollout.task)
     if rollout.job.skills:
         opening = await with_skills(rollout, opening)
-    if isinstance(harness, str):  # The built-in ones differ only in their tools.
+    if harness in LOOPS:  # They differ only in their tools.
         await run_tool_loop(rollout, opening, next_turn)
         return
+    if isinstance(harness, str):
+        from rollpool_worker.harnesses.named import NamedHarness
+
+        harness = NamedHarness(harness, rollout)
     while True:
         before = rollout.recorder.history.last_turn
         await run_custom(harness, rollout, opening, next_turn)
@@ -38,7 +43,7 @@ def _conversation_since(
     history = rollout.recorder.history
     if (last := history.last_turn) is None or last is before:
         return opening
-    if not isinstance(rollout.job.agent.harness, Command):
+    if not isinstance(rollout.job.agent.harness, Command | str):
         whole = main_messages(history)
         if whole[: len(opening)] in (opening, list(map(canonical, opening))):
             return whole

@@ -34,7 +34,8 @@ async def run_custom(
     services, scope = rollout.services, rollout.scope
     with scope.paused():
         server = await services.shared(start_server)
-        is_program = type(harness).run is Command.run  # It needs no OpenAI client, which is big.
+        # A program needs no OpenAI client, which is big.
+        is_program = type(harness).run is Command.run or isinstance(rollout.job.agent.harness, str)
         client = None if is_program else await services.shared(_start_client)
     loop = asyncio.get_running_loop()
     rollout.on_end = partial(loop.call_later, _GRACE_S, _end, scope)

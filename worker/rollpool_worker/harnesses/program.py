@@ -71,10 +71,15 @@ async def prepare(
 
 
 async def run(
-    rollout: RolloutContext, command: Sequence[str], env: Mapping[str, str], secret: str, talk: Talk
+    rollout: RolloutContext,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    secret: str,
+    talk: Talk,
+    name: str = "",
 ) -> None:
     """Run a program to its end, and stop whatever it has started. Raises Fault if it fails."""
-    name, runtime = shorten(command[0], 200), await rollout.open_runtime()
+    name, runtime = name or shorten(command[0], 200), await rollout.open_runtime()
     try:
         process = await runtime.background(command, env=env)
     except (OSError, ValueError) as error:

@@ -1,6 +1,9 @@
 """Fitting an agent's harness and runtime to a taskset, once for each job, before its rollouts."""
 
+from pathlib import Path
+
 from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.named_agents import is_named
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.rollout.services import Services
@@ -36,7 +39,18 @@ def check_runtime(agent: Agent, plan: TaskPlan, is_wanted: bool, services: Servi
     field = plan.cls.model_fields["sandbox"]
     default = field.get_default(call_default_factory=True, validated_data={})
     asked = default if isinstance(default, Sandbox) else None
+    is_wanted = is_wanted or is_named(agent.harness)
     if is_wanted or asked or agent.sandbox or agent.runtime not in (None, "subprocess"):
         from rollpool_worker.runtimes.choice import choose
 
         choose(agent, asked, services.sandbox_node)
+
+
+async def install_agents(agents: list[Agent]) -> dict[str, Path]:
+    """The folder of each agent known by name, which is installed now if this machine lacks it."""
+    folders = {}
+    for name in {str(agent.harness) for agent in agents if is_named(agent.harness)}:
+        from rollpool_worker.runtimes import agent_installs
+
+        folders[name] = await agent_installs.provide(name)
+    return folders

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import threading
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -24,7 +25,7 @@ from rollpool_worker.faults import error_text
 from rollpool_worker.link.policy_gate import PolicyGate
 from rollpool_worker.models.client import ModelClient
 from rollpool_worker.models.requests import RequestBuilder
-from rollpool_worker.rollout.job_checks import check_runtime, with_harness_tools
+from rollpool_worker.rollout.job_checks import check_runtime, install_agents, with_harness_tools
 from rollpool_worker.rollout.services import Services
 from rollpool_worker.runtimes.hidden_files import defining_packages
 from rollpool_worker.tools.toolbox import Invoke, Toolbox
@@ -34,6 +35,7 @@ from rollpool_worker.usercode.signatures import TaskPlan, forget_tools
 if TYPE_CHECKING:
     from rollpool_worker.models.teacher import Teacher
 
+_INSTALL_S = 1800.0
 _importing = threading.Lock()  # Loading changes what module names mean.
 
 
@@ -71,6 +73,7 @@ class Job:
         self.unused = asyncio.Event()
         self.scope: Scope | None = None  # The deadline for loading it.
         self.seats: dict[str, Job] = {}  # A copy for each other seat, with that seat's agent.
+        self.programs: dict[str, Path] = {}  # The folders of all seats' agents known by name.
         self.notices: set[str] = set()  # What its client has been told already.
         self._users = 1  # The broker, until it closes the job.
 
@@ -195,6 +198,9 @@ class Jobs:
                 with Scope(services.clock, seconds := max(setup_s, DEFAULT_TIMEOUTS["setup"])):
                     for seat in job, *job.seats.values():
                         await seat.model.builder.start()
+                with Scope(services.clock, seconds := max(setup_s, _INSTALL_S)) as job.scope:
+                    agents = [seat.agent for seat in (job, *job.seats.values())]
+                    job.programs.update(await install_agents(agents))
             except Expired:
                 failure = f"it did not start in {seconds:g} s (timeout 'setup')"
             except BaseException as error:

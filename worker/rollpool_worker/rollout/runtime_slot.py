@@ -71,6 +71,7 @@ class RuntimeSlot(Part):
         if self._local is not None:
             self._local.folders = self.folders
             self._local.hide(rollout.job.plan.packages)
+            self._local.programs = rollout.job.programs
             earlier = rollout.assign.attempt > 1 or rollout.recorder.history.interruptions
             self._local.is_retry = bool(earlier or rollout.wire_task.history_lost)
         self._fault: Fault | None = None

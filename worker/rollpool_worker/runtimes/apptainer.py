@@ -81,6 +81,7 @@ class Apptainer(LocalRuntime):
             *(f"--overlay={self.folder}/overlay", f"--workdir={self.folder}/scratch"),
             "--hostname=sandbox",
             f"--bind={self._python}:{portable_python.INSIDE}:ro",
+            *(f"--bind={source}:{inside}:ro" for source, inside in self.program_mounts()),
             *(f"--bind={path}:{path}:ro" for path in sandbox.mounts),
             *(str(self._image), *portable_python.COMMAND),
         ]

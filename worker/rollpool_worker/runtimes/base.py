@@ -33,6 +33,7 @@ PYTHON_FLAGS = ["-I", "-S", "-B", "-X", "utf8"]
 THREADS_PER_PROCESS = 16  # For limits that the kernel counts in threads.
 # In a user namespace: to ignore modes as root does, and for the init to take another user's id.
 ROOTS_CAPABILITIES = ["CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_SETFCAP"]
+AGENTS_INSIDE = "/.rollpool-agents"
 _EXIT_S = 10.0
 _ONE_USER = "it has only the image's own user. Use the runtime 'docker'"
 
@@ -54,6 +55,8 @@ class LocalRuntime(Runtime):
     """The settings of its image."""
     has_users: ClassVar[bool] = False
     """Whether it tells users apart. Otherwise it has one, who owns every file."""
+    programs: Mapping[str, Path] = {}
+    """Installed agents, by name. A sandbox shows each read-only, under `AGENTS_INSIDE`."""
 
     def __init__(self, node: SandboxNode) -> None:
         self.node, self.began = node, time.time()
@@ -88,6 +91,10 @@ class LocalRuntime(Runtime):
         return not self.isolated or (
             sandbox.network == "open" and not (sandbox.allow or sandbox.block)
         )
+
+    def program_mounts(self) -> list[tuple[str, str]]:
+        """Each installed agent's folder, and its path inside."""
+        return [(str(path), f"{AGENTS_INSIDE}/{name}") for name, path in self.programs.items()]
 
     def check_mounts(self, paths: Sequence[str]) -> None:
         for path in paths:

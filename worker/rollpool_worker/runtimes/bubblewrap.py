@@ -108,6 +108,7 @@ class Bubblewrap(LocalRuntime):
             *(*root, "--proc", "/proc", "--dev", "/dev"),
             *("--bind", str(shm), "/dev/shm", "--remount-ro", "/dev"),
             *rest,
+            *(word for pair in self.program_mounts() for word in ("--ro-bind", *pair)),
             *hidden_files.bubblewrap_mounts(self.hidden_packages, shown, sandbox.mounts),
             *init,
         ]

@@ -55,6 +55,7 @@ class Docker(LocalRuntime):
             *(f"--env={proxy}" for proxy in PROXIES),
             *_resources(sandbox, self._engine.controllers),
             *(f"--volume={source}:{inside}:ro" for inside, source in mounts.items()),
+            *(f"--volume={source}:{inside}:ro" for source, inside in self.program_mounts()),
             *(f"--volume={path}:{path}:ro" for path in sandbox.mounts),
             *(
                 f"--entrypoint={portable_python.COMMAND[0]}",

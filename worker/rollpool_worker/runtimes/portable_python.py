@@ -23,6 +23,9 @@ COMMAND = [
     *(f"{INSIDE}/lib/loader", "--library-path", f"{INSIDE}/lib"),
     *(f"{INSIDE}/bin/init", *PYTHON_FLAGS, f"{INSIDE}/sandbox_init.py"),
 ]
+_STDLIB = Path(sys.platlibdir, f"python{sysconfig.get_config_var('py_version_short')}")
+SITE_PACKAGES = _STDLIB / "site-packages"
+_NOT_COPIED = ("site-packages", "test", "idlelib", "config-*", "_tkinter*", "*.opt-?.pyc")
 _LIST_MODULES = """
 import sys
 exec(open(sys.argv[1]).read(), {"__name__": "sandbox_init"})
@@ -56,24 +59,45 @@ def _assemble(folder: Path) -> None:
     extensions = [path for path in modules if not path.endswith(".py")]
     sources = [path for path in {*modules, os.__file__} if path.endswith(".py")]
     caches = filter(os.path.exists, map(importlib.util.cache_from_source, sources))
-    stdlib = Path(sys.platlibdir, f"python{sysconfig.get_config_var('py_version_short')}")
     home = os.path.dirname(os.path.realpath(os.__file__))
 
-    files = {Path("bin/init"): python, Path("sandbox_init.py"): INIT_SCRIPT}
+    files = {Path("sandbox_init.py"): INIT_SCRIPT}
     for path in [*sources, *caches]:
         place = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        files[stdlib / place.relative_to(home)] = path
-    files |= {stdlib / "lib-dynload" / os.path.basename(path): path for path in extensions}
+        files[_STDLIB / place.relative_to(home)] = path
+    files |= {_STDLIB / "lib-dynload" / os.path.basename(path): path for path in extensions}
+    (folder / _STDLIB / "lib-dynload").mkdir(parents=True)
+    _copy(files | _interpreter(extensions), folder)
+    for entry in [folder, *folder.rglob("*")]:
+        entry.chmod(0o755)  # The image may name any user.
+
+
+def assemble_whole(folder: Path) -> None:
+    """Make a copy with all of the standard library, around the packages in `SITE_PACKAGES`."""
+    shutil.copytree(
+        os.path.dirname(os.path.realpath(os.__file__)),
+        folder / _STDLIB,
+        ignore=shutil.ignore_patterns(*_NOT_COPIED),
+        ignore_dangling_symlinks=True,
+        dirs_exist_ok=True,
+    )
+    files = _interpreter([str(path) for path in folder.rglob("*.so")])
+    _copy({to: path for to, path in files.items() if not path.startswith(f"{folder}/")}, folder)
+
+
+def _interpreter(extensions: list[str]) -> dict[Path, str]:
+    """Python's program, its loader, and the libraries that it and these extensions need."""
+    files = {Path("bin/init"): (python := os.path.realpath(sys.executable))}
     for name, path in _LIBRARY.findall("\n".join(_lines(["ldd", python, *extensions]))):
         is_loader = os.path.basename(path).startswith(("ld-", "ld64."))
         files[Path("lib", "loader" if is_loader else os.path.basename(name or path))] = path
+    return files
 
-    (folder / stdlib / "lib-dynload").mkdir(parents=True)
+
+def _copy(files: dict[Path, str], folder: Path) -> None:
     for place, source in files.items():
         (folder / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(source, folder / place)
-    for entry in [folder, *folder.rglob("*")]:
-        entry.chmod(0o755)  # The image may name any user.
 
 
 @worker_owned()
