@@ -1,4 +1,4 @@
-"""An agent known by name is shown to containers: one that is a native program, and one in Python."""
+"""Agents known by name in containers: one is a native program, and the other is in Python."""
 
 import pytest
 
