@@ -81,6 +81,7 @@ class Agent(SettingsModel):
     max_output_tokens: Count | None = None
     max_total_tokens: Count | None = None
     harness: str | Harness = "tools"
+    compact_within: Annotated[int, Field(ge=512, strict=True)] | None = None
     skills: list[str] = []
     runtime: Literal["subprocess", "bubblewrap", "docker", "apptainer"] | Runtime | None = None
     sandbox: Sandbox | None = None
@@ -202,6 +203,15 @@ class Agent(SettingsModel):
             skill_folders(self.skills)
         except UsageError as error:
             raise ValueError(str(error)) from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_compaction(self) -> Self:
+        if self.compact_within and self.harness not in LOOPS:
+            raise ValueError(
+                f"compact_within is for the harnesses 'tools' and 'bash', and "
+                f"{_name(self.harness)!r} keeps its own history"
+            )
         return self
 
     @field_validator("teacher")

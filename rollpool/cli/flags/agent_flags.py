@@ -21,6 +21,7 @@ _WITHOUT_A_FLAG = (
     "adaptive_concurrency",
     "media_markers",
     "api",
+    "compact_within",
     "max_input_tokens",
     "max_output_tokens",
     "max_total_tokens",

@@ -7,6 +7,7 @@ from rollpool_episode import json_text
 from rollpool_episode.trace.history import Message
 from rollpool_protocol.messages.events import ROOT, ErrorCode
 from rollpool_worker.faults import Fault
+from rollpool_worker.harnesses.compaction import compacted
 from rollpool_worker.harnesses.prompts import NextTurn
 from rollpool_worker.rollout.call_order import run_in_order
 from rollpool_worker.rollout.context import RolloutContext
@@ -20,15 +21,9 @@ async def run_tool_loop(
     recorder, history = rollout.recorder, rollout.recorder.history
     node = _extend(rollout, ROOT, opening)
     while True:
-        try:
-            call, reply = await call_model(rollout, node, rollout.toolbox.options)
-        except Fault as fault:
-            if fault.failure.code is not ErrorCode.REQUEST_REFUSED:
-                raise
-            node, refused = _with_valid_arguments(rollout, node), node
-            if node == refused:
-                raise
-            continue
+        if rollout.job.agent.compact_within:
+            node = await compacted(rollout, opening, node, _ask)
+        call, reply = await _ask(rollout, node, rollout.toolbox.options)
         if not (requests := reply.get("tool_calls")):
             if next_turn is None or (messages := await next_turn()) is None:
                 return
@@ -41,6 +36,20 @@ async def run_tool_loop(
         node = history.calls[call].reply
         for run in runs:
             node = recorder.node(node, history.tool_runs[run].body, run)
+
+
+async def _ask(
+    rollout: RolloutContext, node: int, options: dict[str, Any], notes: tuple[str, ...] = ()
+) -> tuple[int, Message]:
+    while True:
+        try:
+            return await call_model(rollout, node, options, notes=notes)
+        except Fault as fault:
+            if fault.failure.code is not ErrorCode.REQUEST_REFUSED:
+                raise
+            node, refused = _with_valid_arguments(rollout, node), node
+            if node == refused:
+                raise
 
 
 def _extend(rollout: RolloutContext, node: int, messages: list[Message]) -> int:
