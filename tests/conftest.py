@@ -12,7 +12,9 @@ from support.processes import Cluster
 
 # No test may reach a real model server, or send it a real key.
 for name in list(os.environ):
-    if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLPOOL_KEY", "ROLLPOOL_HTTP_TOKEN")):
+    if name.startswith(
+        ("OPENAI_", "ANTHROPIC_", "ROLLPOOL_KEY", "ROLLPOOL_HTTP_TOKEN", "MODAL_", "DAYTONA_")
+    ):
         del os.environ[name]
 
 os.environ["ROLLPOOL_AGENT_CACHE"] = os.path.realpath(f"{__file__}/../../.tools/agents")

@@ -16,14 +16,15 @@ _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc
 _INSIDE = ["bash", "-c", 'ip link set lo up && "$@"; exit $?', "inside"]
 
 
-def run_isolated(file, folder, needs="true", **env):
+def run_isolated(file, folder, needs="true", python=sys.executable, **env):
     """It is skipped unless the shell command `needs` succeeds in such namespaces."""
     trial = ["sh", "-c", '"$@"', "sh", *_UNSHARE, *_INSIDE, "sh", "-c", needs]
     if (tried := subprocess.run(trial, capture_output=True, text=True)).returncode:
         pytest.skip(f"needs Linux, root and .ci/install-network: {tried.stderr.strip()}")
-    tests = [sys.executable, "-P", "-m", "pytest", file, "-qx", "--tb=short", "--durations=0"]
+    files = file if isinstance(file, list) else [file]
+    tests = [python, "-P", "-m", "pytest", *files, "-qx", "--tb=short", "--durations=0"]
     flags = [f"--basetemp={folder / 'in'}", "--timeout=0", "-p", "no:cacheprovider"]
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    path = f"{Path(python).parent}:{os.environ['PATH']}"
     # Not through a pipe, which a daemon would hold open.
     with (folder / "output").open("w+") as output:
         try:

@@ -83,7 +83,11 @@ class Agent(SettingsModel):
     harness: str | Harness = "tools"
     compact_within: Annotated[int, Field(ge=512, strict=True)] | None = None
     skills: list[str] = []
-    runtime: Literal["subprocess", "bubblewrap", "docker", "apptainer"] | Runtime | None = None
+    runtime: (
+        Literal["subprocess", "bubblewrap", "docker", "apptainer", "modal", "daytona"]
+        | Runtime
+        | None
+    ) = None
     sandbox: Sandbox | None = None
     replay: Literal["tolerant", "strict"] = "tolerant"
     tokens: bool | Tokens = False

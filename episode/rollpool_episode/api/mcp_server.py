@@ -6,6 +6,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from rollpool_episode.api.checks import HEADER_NAME, checked_env, checked_url
+from rollpool_episode.api.sandbox import Sandbox
 from rollpool_episode.api.toolset import Toolset
 
 LOOPBACK = "localhost", "127.0.0.1", "0.0.0.0"
@@ -27,6 +28,7 @@ class MCPServer(Toolset):
         repeatable: Whether its tools may run again after a crash, or the names of those that may.
         placement: `"runtime"` starts the command inside the rollout's runtime, or takes the URL
             as one on that runtime's own loopback.
+        sandbox: Starts the command in a runtime of its own instead, apart from the agent's.
         ready_s: How long it may take until it lists its tools.
     """
 
@@ -41,6 +43,7 @@ class MCPServer(Toolset):
         prefix: str = "",
         repeatable: bool | Collection[str] = True,
         placement: Literal["process", "runtime"] = "process",
+        sandbox: Sandbox | None = None,
         ready_s: float = 60.0,
     ) -> None:
         for name, value in {"command": command, "tools": tools, "repeatable": repeatable}.items():
@@ -48,8 +51,8 @@ class MCPServer(Toolset):
                 raise TypeError(f"an MCP server's {name} is a list of strings, not one string")
         if bool(command) == bool(url):
             raise ValueError("an MCP server needs either a command or a url")
-        if url and env:
-            raise ValueError("env is for an MCP server's command, not for a url")
+        if url and (env or sandbox):
+            raise ValueError("env and sandbox are for an MCP server's command, not for a url")
         if url and placement == "runtime" and urlsplit(url).hostname not in LOOPBACK:
             raise ValueError("the url of an MCP server in the runtime must be on its loopback")
         if command and headers:
@@ -60,7 +63,8 @@ class MCPServer(Toolset):
         self.url = url and checked_url(url, "/mcp")
         self.env, self.headers = checked_env(env or {}), _checked_headers(headers or {})
         self.tools, self.prefix, self.repeatable = tools, prefix, repeatable
-        self.placement, self.ready_s = placement, ready_s
+        self.placement = "runtime" if sandbox else placement
+        self.sandbox, self.ready_s = sandbox, ready_s
 
 
 def _checked_headers(headers: Mapping[str, object]) -> dict[str, str]:

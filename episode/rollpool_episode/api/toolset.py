@@ -8,6 +8,7 @@ from pydantic import ConfigDict
 
 from rollpool_episode.api.decorators import marked, pin_annotations
 from rollpool_episode.api.models import UserModel
+from rollpool_episode.api.sandbox import Sandbox
 
 Placement = Literal["worker", "process", "runtime"]
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -48,6 +49,11 @@ class State(UserModel):
     )
 
 
+def own_sandbox(toolset: "Toolset") -> Sandbox | None:
+    """What it asks for. A subclass may well keep something else under the name `sandbox`."""
+    return toolset.sandbox if isinstance(toolset.sandbox, Sandbox) else None
+
+
 class Toolset:
     """A group of `@tool` methods.
 
@@ -57,6 +63,8 @@ class Toolset:
 
     placement: Placement = "worker"
     """Where it runs: in the worker, in a process of its own, or inside the rollout's runtime."""
+    sandbox: Sandbox | None = None
+    """Gives it a runtime of its own in each rollout, in place of the agent's."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

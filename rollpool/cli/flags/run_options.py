@@ -60,8 +60,8 @@ _COUNT = click.IntRange(1)
 @click.option(
     "--runtime",
     metavar="NAME",
-    help="bubblewrap, docker, apptainer, file.py:Class, module:Class, or subprocess for no "
-    "sandbox. --command needs it.  [default: bubblewrap]",
+    help="bubblewrap, docker, apptainer, modal, daytona, file.py:Class, module:Class, or "
+    "subprocess for no sandbox. --command needs it.  [default: bubblewrap]",
 )
 @pairs_option("--sandbox", "sandbox", "FIELD=VALUE", "Such as network=closed or memory_bytes=2GiB.")
 @pairs_option(

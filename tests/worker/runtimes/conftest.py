@@ -1,5 +1,6 @@
 """Each built-in runtime, as the fields that make an agent use it."""
 
+import os
 import shutil
 import tempfile
 
@@ -13,6 +14,9 @@ ISOLATING = [
     "bubblewrap",
     *(pytest.param(name, marks=pytest.mark.heavy) for name in ("docker", "apptainer")),
 ]
+ANYWHERE = ["subprocess", *ISOLATING]
+if "HOSTED_RUNTIME" in os.environ:  # test_hosted.py runs these tests again, with Harbor's Python.
+    ANYWHERE = ISOLATING = [os.environ["HOSTED_RUNTIME"]]
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +33,19 @@ def apptainer_setup(podman):
         or_skip("podman", "save", "-o", f"{folder}/image.tar", IMAGE, env=podman)
         env = podman | {"ROLLPOOL_IMAGE_CACHE": f"{folder}/cache"}
         yield env, f"docker-archive:{folder}/image.tar"
+
+
+@pytest.fixture(scope="session")
+def provider():
+    from support.provider import MockProvider
+
+    with MockProvider() as provider:
+        yield provider
+
+
+@pytest.fixture(scope="session")
+def daytona_setup(provider):
+    return provider.env, IMAGE
 
 
 class Place:
@@ -48,7 +65,7 @@ class Place:
         return {"runtime": self.name, "sandbox": rp.Sandbox(**self._image, **sandbox)}
 
 
-@pytest.fixture(scope="module", params=["subprocess", *ISOLATING])
+@pytest.fixture(scope="module", params=ANYWHERE)
 def anywhere(request):
     return Place(request)
 

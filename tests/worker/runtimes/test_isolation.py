@@ -27,7 +27,8 @@ def test_only_what_is_mounted_can_be_seen_and_none_of_it_changed(isolating, mode
         sh("kill -9 1; kill -INT 1; echo alive"),
         **isolating(mounts=[str(shown)]),
     )
-    assert seen["stdout"] == "public" and "Read-only" in changed["stderr"]
+    assert seen["stdout"] == (shown / "file").read_text() == "public"
+    assert "Read-only" in changed["stderr"] or isolating.name == "daytona"  # That has a copy.
     assert processes["exit_code"] == 1 and survived["stdout"] == "alive\n"
 
 

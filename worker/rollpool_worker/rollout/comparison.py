@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from rollpool_episode import json_text
+from rollpool_episode.api.toolset import own_sandbox
 from rollpool_episode.trace.history import Message
 from rollpool_protocol.messages.events import ToolRun
 from rollpool_worker.dialects.form import canonical
@@ -66,7 +67,11 @@ def state_of(rollout: RolloutContext, mounted: Mounted) -> str | None:
     """A print of the rollout's state that a tool can change, or None if some is out of sight."""
     is_own = mounted.tool.name not in rollout.job.toolbox.tools and mounted.stateful
     method = mounted.tool.method if isinstance(mounted.tool, Tool) else None
-    if (is_own and mounted.remote) or (method and method.wants_runtime):
+    if (
+        (is_own and mounted.remote)
+        or (method and method.wants_runtime)
+        or own_sandbox(mounted.toolset)
+    ):
         return None
     given = rollout.arguments(method).values() if method else ()
     models = [(each, each.__pydantic_private__) for each in given if isinstance(each, BaseModel)]

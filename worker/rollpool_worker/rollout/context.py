@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollpool_episode.api.episode import Episode
-from rollpool_episode.api.runtime import Runtime
+from rollpool_episode.api.runtime import Runtime, Sandbox
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.api.settings import DEFAULT_TIMEOUTS, Timed
 from rollpool_episode.api.task import Task
@@ -150,9 +150,10 @@ class RolloutContext(ABC):
     def arguments(self, method: Method) -> dict[str, object]:
         return {name: self._supply(wanted) for name, wanted in method.wants.items()}
 
-    async def open_runtime(self) -> Runtime:
-        """The runtime, which starts when first asked for and stops at teardown. Raises Fault."""
-        return await self.runtime_slot().open()
+    async def open_runtime(self, sandbox: Sandbox | None = None) -> Runtime:
+        """The agent's runtime, or a further one like `sandbox`, until teardown. Raises Fault."""
+        slot = self.runtime_slot()
+        return await (slot.another(sandbox) if sandbox else slot).open()
 
     def runtime_slot(self) -> RuntimeSlot:
         """Choose the runtime, without starting it. Raises Fault if it cannot serve the task."""

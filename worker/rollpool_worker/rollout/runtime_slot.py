@@ -202,13 +202,11 @@ class RuntimeSlot(Part):
                         local.folder.mkdir(parents=True)
                         await local.prepare(self._sandbox)
                         scope.pause()
-                        need = Amounts.of(self._sandbox)
-                        if rollout.seat == MAIN and self._first is self:
-                            await self._node.budget.take(need)
+                        if local.is_on_node:
+                            await self._take_share()
+                            await turn.enter_async_context(self._node.turn_to_start())
                         else:
-                            self._node.budget.overdraw(need)
-                        self._held = need
-                        await turn.enter_async_context(self._node.turn_to_start())
+                            await local.rent(self._name(), self._sandbox)
                         scope.resume()
                     await self._call(scope, self.runtime.start, self._name(), self._sandbox)
             self.is_open = True
@@ -218,6 +216,16 @@ class RuntimeSlot(Part):
             self._fail(str(error))
         except Exception as error:
             self._fail(f"the runtime did not start: {user_traceback(error)}")
+
+    async def _take_share(self) -> None:
+        """A rollout that already holds a share does not wait for another, which could deadlock."""
+        rollout, need = self._rollout, Amounts.of(self._sandbox)
+        slots = (part for part in rollout.parts if isinstance(part, RuntimeSlot))
+        if rollout.seat == MAIN and not any(any(slot._held) for slot in slots):
+            await self._node.budget.take(need)
+        else:
+            self._node.budget.overdraw(need)
+        self._held = need
 
     def _call(self, scope: Scope, method: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
         return self._rollout.services.user.call(

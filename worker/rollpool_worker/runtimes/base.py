@@ -39,12 +39,14 @@ _ONE_USER = "it has only the image's own user. Use the runtime 'docker'"
 
 
 class LocalRuntime(Runtime):
-    """One sandbox on the worker's machine. A subclass says how to launch its init process.
+    """One sandbox, by default on this machine. A subclass says how to launch its init process.
 
     The init runs every command and file operation, so all runtimes behave alike from then on.
     """
 
     name: ClassVar[str]
+    is_on_node: ClassVar[bool] = True
+    """If not, `rent` admits it, and it takes nothing from the node's budget."""
     writable: tuple[str, ...] = (".",)
     """The folders inside that count towards the disk limit."""
     folder: Path
@@ -72,6 +74,9 @@ class LocalRuntime(Runtime):
     async def prepare(self, sandbox: Sandbox) -> None:
         """Do slow work that sandboxes share, such as a pull. It takes no turn to start."""
 
+    async def rent(self, name: str, sandbox: Sandbox) -> None:
+        """Get a sandbox from a provider. The wait counts towards no deadline of the rollout's."""
+
     @abstractmethod
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         """Start the init with `spawn`, and return the connection to it."""
@@ -91,6 +96,9 @@ class LocalRuntime(Runtime):
         return not self.isolated or (
             sandbox.network == "open" and not (sandbox.allow or sandbox.block)
         )
+
+    def new_gateway(self) -> Gateway:
+        return Gateway(self.channel)
 
     def program_mounts(self) -> list[tuple[str, str]]:
         """Each installed agent's folder, and its path inside."""
@@ -124,7 +132,7 @@ class LocalRuntime(Runtime):
             self._has_own_home = "HOME" in self.image.variables
             await self._set_user("become" if self.has_users else "pose_as", None)
         if not self.shares_network(sandbox):
-            self._gateway = Gateway(channel)
+            self._gateway = self.new_gateway()
             if sandbox.network != "closed" and (sandbox.allow or sandbox.block):
                 await channel.ask("setenv", await self._gateway.open_proxy(Policy(sandbox)))
 

@@ -16,6 +16,8 @@ _BUILT_IN = {
     "bubblewrap": ("bubblewrap", "Bubblewrap"),
     "docker": ("docker", "Docker"),
     "apptainer": ("apptainer", "Apptainer"),
+    "modal": ("hosted.runtime", "Modal"),
+    "daytona": ("hosted.runtime", "Daytona"),
 }
 
 
@@ -40,7 +42,7 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
             f"runtime {name!r} cannot give. Use the runtime 'bubblewrap', 'docker' or 'apptainer'."
         )
     runtime.check(sandbox)
-    if isinstance(runtime, LocalRuntime):
+    if isinstance(runtime, LocalRuntime) and runtime.is_on_node:
         if sandbox.own_loopback and runtime.shares_network(sandbox):
             sandbox = sandbox.model_copy(update={"allow": ("*",)})
         node.budget.check(Amounts.of(sandbox))

@@ -89,10 +89,7 @@ class Gateway:
         """Return the path of a socket in `folder` that leads to `port` in the sandbox."""
 
         async def dial(_: Streams) -> Streams:
-            with await self._channel.new_socket() as inside:
-                inside.setblocking(False)
-                await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
-                return await asyncio.open_connection(sock=inside.dup())
+            return await asyncio.open_connection(sock=await self._connect_inside(port))
 
         if is_new := port not in self._exposed:
             self._exposed[port] = os.open(folder, os.O_RDONLY)
@@ -115,6 +112,12 @@ class Gateway:
             connection.cancel()
         while self._exposed:
             os.close(self._exposed.popitem()[1])
+
+    async def _connect_inside(self, port: int) -> socket.socket:
+        with await self._channel.new_socket() as inside:
+            inside.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
+            return inside.dup()
 
     async def _serve(self, dial: Dial) -> int:
         (listener := await self._channel.new_socket()).bind(("127.0.0.1", 0))

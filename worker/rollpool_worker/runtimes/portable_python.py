@@ -29,7 +29,7 @@ _NOT_COPIED = ("site-packages", "test", "idlelib", "config-*", "_tkinter*", "*.o
 _LIST_MODULES = """
 import sys
 exec(open(sys.argv[1]).read(), {"__name__": "sandbox_init"})
-import encodings.ascii, encodings.latin_1
+import binascii, encodings.ascii, encodings.latin_1
 for module in list(sys.modules.values()):
     print(getattr(module, "__file__", None) or "")
 """

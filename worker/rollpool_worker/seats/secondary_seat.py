@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rollpool_episode.api.runtime import Runtime
+from rollpool_episode.api.runtime import Runtime, Sandbox
 from rollpool_episode.trace.trace import Trace
 from rollpool_worker.rollout.context import RolloutContext
 from rollpool_worker.rollout.recorder import Recorder
@@ -51,12 +51,12 @@ class SecondarySeat(RolloutContext):
             self.slot = self._main.runtime_slot()
         return super().runtime_slot()
 
-    async def open_runtime(self) -> Runtime:
+    async def open_runtime(self, sandbox: Sandbox | None = None) -> Runtime:
         with self.scope.paused():  # A shared runtime pauses only the main agent's scope.
             if self.own_runtime and (self.task.sandbox or self._main.job.agent.sandbox):
                 # First, so that no rollout holds a share of the node while it waits for one.
                 await self._main.open_runtime()
-            return await super().open_runtime()
+            return await super().open_runtime(sandbox)
 
     def _supply(self, wanted: type) -> object:
         return self._terminal if wanted is Terminal else super()._supply(wanted)

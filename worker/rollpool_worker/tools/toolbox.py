@@ -1,9 +1,11 @@
 """Toolsets that have been started, and the tools they offer together."""
 
 import asyncio
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple, get_args
@@ -12,8 +14,8 @@ import msgspec
 
 from rollpool_episode import json_text
 from rollpool_episode.api.mcp_server import MCPServer
-from rollpool_episode.api.runtime import Runtime
-from rollpool_episode.api.toolset import Placement, Toolset
+from rollpool_episode.api.runtime import Runtime, Sandbox
+from rollpool_episode.api.toolset import Placement, Toolset, own_sandbox
 from rollpool_episode.trace.trace import Trace
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.faults import Fault
@@ -26,7 +28,7 @@ from rollpool_worker.tools.remote.restarting import (
 from rollpool_worker.usercode.signatures import Offer, Tool, tools_of
 
 Invoke = Callable[[Callable[..., Any]], Awaitable[Any]]
-OpenRuntime = Callable[[], Awaitable[Runtime]]
+OpenRuntime = Callable[[Sandbox | None], Awaitable[Runtime]]
 _SERVER_PREFIX = re.compile(r"^.*rollpool_+")
 
 
@@ -65,16 +67,18 @@ class Toolbox:
             raise UsageError("toolsets() must return a list of rp.Toolset instances")
         for toolset in toolsets:
             name, placement = type(toolset).__name__, toolset.placement
-            if placement == "worker":
+            if placement == "worker" and not own_sandbox(toolset):
                 await self._start_in_worker(toolset, invoke)
             elif placement == "process":
+                if own_sandbox(toolset):
+                    raise UsageError(f"{name} has a sandbox, so place it in 'worker' or 'runtime'")
                 await self._start_remote(toolset, invoke, None)
-            elif placement != "runtime":
+            elif placement not in ("worker", "runtime"):
                 choices = ", ".join(get_args(Placement))
                 raise UsageError(f"the placement of {name}, {placement!r}, is none of {choices}")
             elif self._is_shared:
                 raise UsageError(
-                    f"{name} is placed in the runtime, and each rollout has its own. "
+                    f"{name} needs a runtime, and each rollout has its own. "
                     "List it in the task's toolsets(), not in the taskset's."
                 )
             else:
@@ -85,7 +89,9 @@ class Toolbox:
         if self._for_runtime:
             self.in_runtime = in_runtime = Toolbox(self)
             for toolset in self._for_runtime:
-                await in_runtime._start_remote(toolset, invoke, await open_runtime())
+                is_inside = toolset.placement == "runtime"
+                start = in_runtime._start_remote if is_inside else in_runtime._start_in_worker
+                await start(toolset, invoke, await open_runtime(own_sandbox(toolset)))
             self.tools, self.options = in_runtime.tools, in_runtime.options
 
     def offer_tools_of(self, other: "Toolbox", but: type[Toolset]) -> None:
@@ -109,16 +115,20 @@ class Toolbox:
         teardowns, self._teardowns = self._teardowns, []
         return (self.in_runtime.take_teardowns() if self.in_runtime else []) + teardowns[::-1]
 
-    async def _start_in_worker(self, toolset: Toolset, invoke: Invoke) -> None:
+    async def _start_in_worker(
+        self, toolset: Toolset, invoke: Invoke, own: Runtime | None = None
+    ) -> None:
         # An adapter's toolset learns of its tools from a server.
         listed = getattr(toolset, "_rollpool_offers", None)
-        self._mount(toolset, listed or tools_of(type(toolset)), None)
+        tools = [_with_runtime(tool, own) if own else tool for tool in tools_of(type(toolset))]
+        self._mount(toolset, listed or tools, None)
         self.started.append(toolset)
         # Listed first, so that a setup which is cut short is torn down too.
         if teardown := getattr(toolset, "teardown", None):
             self._teardowns.append(teardown)
         if setup := getattr(toolset, "setup", None):
-            await invoke(setup)
+            takes_it = own and inspect.signature(setup).parameters
+            await invoke(partial(setup, own) if takes_it else setup)
 
     async def _start_remote(
         self, toolset: Toolset, invoke: Invoke, runtime: Runtime | None
@@ -151,6 +161,15 @@ class Toolbox:
     def _update_options(self) -> None:
         if self.tools:
             self.options = {"tools": msgspec.Raw(json_text.encode(self.schemas()))}
+
+
+def _with_runtime(tool: Tool, runtime: Runtime) -> Tool:
+    """The tool, with this runtime in place of the agent's."""
+    method = tool.method
+    given = {name: runtime for name, wanted in method.wants.items() if Runtime in wanted.__mro__}
+    wants = {name: wanted for name, wanted in method.wants.items() if name not in given}
+    function = partial(method.function, **given)
+    return replace(tool, method=replace(method, function=function, wants=wants))
 
 
 def _may_have_no_tools(toolset: Toolset) -> bool:

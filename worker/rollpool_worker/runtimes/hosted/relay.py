@@ -20,13 +20,12 @@ if TYPE_CHECKING:
 else:
     import _socket as socket
 
-FOLDER = "/var/tmp/.rollpool"
-UPLOAD, _DOOR = f"{FOLDER}/upload", f"{FOLDER}/socket"
+UPLOAD, _DOOR = "/.rollpool/upload", "/.rollpool/socket"
 FRAME = struct.Struct("<BII")  # A kind, a stream's number, and the length of what follows.
 DATA, END, CLOSE, TAKEN, INPUT, OUTPUT, LISTEN, CONNECT = range(8)
 CHANNEL = 0  # The stream of the init's requests and answers.
 CHUNK, _WINDOW, _REPLY_BYTES = 1 << 16, 4 << 20, 2 << 20
-_WAIT_S, _GATHER_S = 20.0, 0.02
+_WAIT_S, _GATHER_S, _MOST_STREAMS = 20.0, 0.02, 512
 
 
 class Stream:
@@ -62,6 +61,14 @@ class Streams:
         self.streams[number] = Stream(number, file, reads, writes)
         self.update(self.streams[number])
 
+    def connect(self, number: int, end: "socket.socket", address: str | tuple[str, int]) -> None:
+        if len(self.streams) < _MOST_STREAMS and not end.connect_ex(address):
+            self.add(number, end.detach())
+        else:
+            end.close()
+            self.send(END, number)
+            self.send(CLOSE, number)
+
     def step(self, seconds: float) -> None:
         for file, _ in self.poll.poll(seconds):
             if file in self.handlers:
@@ -96,15 +103,16 @@ class Streams:
 
     def read(self, stream: Stream, window: int = _WINDOW) -> None:
         if stream.reads and stream.sent < window:
+            channel = stream.number == CHANNEL and stream.socket
             try:
-                is_channel = stream.number == CHANNEL and stream.socket
-                data = self.read_channel(is_channel) if is_channel else os.read(stream.file, CHUNK)
-            except OSError as error:
-                data = None if isinstance(error, BlockingIOError) else b""
-            if data is not None:
-                self.send(DATA if data else END, stream.number, data)
-                stream.reads, stream.sent = bool(data), stream.sent + len(data)
-        self.update(stream)
+                data = self.read_channel(channel) if channel else os.read(stream.file, CHUNK)
+            except BlockingIOError:
+                return self.update(stream)
+            except OSError:
+                data = b""
+            self.send(DATA if data else END, stream.number, data)
+            stream.reads, stream.sent = bool(data), stream.sent + len(data)
+        return self.update(stream)
 
     def update(self, stream: Stream) -> None:
         """Write what can be written, and then watch the stream or close it."""
@@ -128,7 +136,9 @@ class Streams:
             data, files = stream.pending[0]
             if files and stream.socket:
                 rights = struct.pack(f"{len(files)}i", *files)
-                size = stream.socket.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+                size = stream.socket.sendmsg(
+                    [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]
+                )
                 while files:
                     os.close(files.pop())
             else:
@@ -187,27 +197,29 @@ class Relay(Streams):
             self.get_at, self.getter = int(digits), caller
 
     def read_channel(self, channel: "socket.socket") -> bytes:
-        data, extras, _, _ = channel.recvmsg(CHUNK, socket.CMSG_SPACE(4))
-        for _, _, rights in extras:
-            self.listen(socket.socket(fileno=struct.unpack("i", rights)[0]))
+        data = channel.recv(CHUNK)
         for _ in range(2):  # A command's output, and then its end, go before its exit status.
             for stream in [stream for stream in self.streams.values() if not stream.socket]:
                 self.read(stream, 2 * _WINDOW)
         return data
 
-    def listen(self, listener: "socket.socket") -> None:
-        def connect() -> None:
+    def open(self, kind: int, number: int, body: bytes) -> None:
+        def connected() -> None:
             self.number += 2
-            self.send(CONNECT, self.number, port)
+            self.send(CONNECT, self.number, body)
             self.add(self.number, accept(listener))
 
-        self.send(LISTEN, 0, port := b"%d" % listener.getsockname()[1])
-        self.watch(listener.fileno(), connect)
-
-    def open(self, kind: int, number: int, body: bytes) -> None:
-        theirs, ours = os.pipe()[:: 1 if kind == INPUT else -1]
-        self.passed.append(theirs)
-        self.add(number, ours, reads=kind == OUTPUT, writes=kind == INPUT)
+        if kind == CONNECT:
+            self.connect(number, socket.socket(), ("127.0.0.1", int(body)))
+        elif kind == LISTEN:
+            (listener := socket.socket()).bind(("127.0.0.1", int(body)))
+            listener.listen(1024)
+            self.watch(listener.fileno(), connected)
+        else:
+            theirs, ours = os.pipe()[:: 1 if kind == INPUT else -1]
+            os.fchmod(theirs, 0o666)  # So that any user can open /dev/stdout.
+            self.passed.append(theirs)
+            self.add(number, ours, reads=kind == OUTPUT, writes=kind == INPUT)
 
 
 def accept(listener: "socket.socket") -> int:

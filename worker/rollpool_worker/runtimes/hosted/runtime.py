@@ -24,17 +24,16 @@ from typing import Any
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_episode.errors import InfrastructureError, describe
 from rollpool_episode.secrets import Secrets
+from rollpool_protocol import log
 from rollpool_protocol.errors import UsageError
-from rollpool_protocol.log import get_logger
-from rollpool_worker.runtimes import leftovers, portable_python
+from rollpool_worker.runtimes import leftovers
 from rollpool_worker.runtimes.base import LocalRuntime, needs_image
 from rollpool_worker.runtimes.hosted import providers, relay
-from rollpool_worker.runtimes.hosted.link import Link
+from rollpool_worker.runtimes.hosted.link import Link, LinkGateway
 from rollpool_worker.runtimes.node_files import SandboxNode, locked
+from rollpool_worker.runtimes.portable_python import COMMAND, INSIDE, provide
 
-log = get_logger(__name__)
-_INIT = [word.replace(portable_python.INSIDE, relay.FOLDER) for word in portable_python.COMMAND]
-_RELAY = [*_INIT[:-1], f"{relay.FOLDER}/relay.py"]
+_RELAY, _ARCHIVE = [*COMMAND[:-1], f"{INSIDE}/relay.py"], f"{INSIDE}.tgz"
 _STARTS_AT_ONCE, _TRIES = 32, 5
 _PATIENCE_S, _COMMAND_S = 3600, 120
 _INLINE_BYTES = 40_000  # Modal takes commands of up to 64 KiB.
@@ -43,7 +42,7 @@ _QUIET = logging.Logger("harbor", logging.CRITICAL + 1)  # It would quote the pr
 
 
 class Hosted(LocalRuntime):
-    isolated, is_on_node = True, False
+    isolated, has_users, is_on_node = True, True, False
     writable = (".", "/tmp")
     _environment: Any = None  # Harbor's.
     _relaying: asyncio.Task[None] | None = None
@@ -59,10 +58,14 @@ class Hosted(LocalRuntime):
     def shares_network(self, sandbox: Sandbox) -> bool:
         return False
 
+    def new_gateway(self) -> LinkGateway:
+        return LinkGateway(self.channel, self._link)
+
     async def rent(self, name: str, sandbox: Sandbox) -> None:
         if sandbox.image is None:
             raise UsageError(needs_image(self.name))
-        files = {relay.FOLDER: await portable_python.provide(self.node), _RELAY[-1]: relay.__file__}
+        files = {INSIDE: str(await provide(self.node)), _RELAY[-1]: relay.__file__}
+        files |= {inside: path for path, inside in self.program_mounts()}
         archive = await _pack(self.node, files | {path: path for path in sandbox.mounts})
         label, turn = _account(self.node, self.name)
         labels = {providers.WORKER_LABEL: label, providers.ROLLOUT_LABEL: name}
@@ -75,14 +78,15 @@ class Hosted(LocalRuntime):
 
         async with turn:  # Held through a rate limit, so that other starts queue behind it.
             await self._request(create, tries=1)
-        await self._request(lambda: self._environment.upload_file(archive, f"{relay.FOLDER}.tgz"))
-        await self._execute(["tar", "-xozf", f"{relay.FOLDER}.tgz", "-C", "/"])
-        await self._execute([*_RELAY, "serve", *_INIT])
+        await self._request(lambda: self._environment.upload_file(archive, _ARCHIVE))
+        await self._execute(["tar", "-xozf", _ARCHIVE, "-C", "/"])
+        await self._execute([*_RELAY, "serve", *COMMAND])
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         ours, theirs = socket.socketpair()
         (self.folder / "log").touch()
-        self._relaying = asyncio.create_task(self._relay(Link(ours, self.folder)))
+        self._link = Link(ours, self.folder)
+        self._relaying = asyncio.create_task(self._relay(self._link))
         await asyncio.sleep(0)  # Once it has begun, it closes the link however it ends.
         return theirs
 
@@ -160,25 +164,20 @@ class Hosted(LocalRuntime):
         return str(done.stdout)
 
     async def _relay(self, link: Link) -> None:
-        loop, has_frames = asyncio.get_running_loop(), asyncio.Event()
-
-        def step() -> None:
-            link.step(0)
-            has_frames.set()
+        loop = asyncio.get_running_loop()
 
         async def put(position: int = 0) -> None:
-            while await has_frames.wait():
+            while await link.has_frames.wait():
                 await asyncio.sleep(0.005)  # A command's request and its input then go together.
-                has_frames.clear()
+                link.has_frames.clear()
                 data, link.outbox = link.outbox, bytearray()
                 if is_long := len(data) > _INLINE_BYTES:
                     (file := self.folder / "upload").write_bytes(data)
                     upload = self._environment.upload_file
                     await self._request(functools.partial(upload, file, relay.UPLOAD))
-                if data:
-                    text = relay.UPLOAD if is_long else base64.b64encode(data).decode()
-                    await self._execute([*_RELAY, "put", str(position), text])
-                    position += len(data)
+                text = relay.UPLOAD if is_long else base64.b64encode(data).decode()
+                await self._execute([*_RELAY, "put", str(position), text])
+                position += len(data)
 
         async def get(position: int = 0) -> None:
             while True:
@@ -186,9 +185,8 @@ class Hosted(LocalRuntime):
                 text = output.rpartition("<")[2].rpartition(">")[0]  # A shell's profile may print.
                 link.receive(data := base64.b64decode(text))
                 position += len(data)
-                has_frames.set()
 
-        loop.add_reader(link.poll.fileno(), step)
+        loop.add_reader(link.poll.fileno(), link.step, 0)
         try:
             async with asyncio.TaskGroup() as both:
                 both.create_task(put())
@@ -218,7 +216,7 @@ def _account(node: SandboxNode, provider: str) -> tuple[str, asyncio.Semaphore]:
     return label, asyncio.Semaphore(_STARTS_AT_ONCE)
 
 
-async def _pack(node: SandboxNode, files: dict[str, str | Path]) -> Path:
+async def _pack(node: SandboxNode, files: dict[str, str]) -> Path:
     """An archive of these files, by their paths inside. A node makes it anew when they change."""
 
     def state() -> bytes:
