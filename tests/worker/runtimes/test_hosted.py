@@ -23,7 +23,7 @@ def test_the_contract_of_every_runtime_and_that_of_a_provider(tmp_path):
     if not PYTHON.exists():
         pytest.skip("needs Harbor; .ci/install-hosted installs it")
     require_bubblewrap()
-    names = "test_every_runtime.py", "test_isolation.py", "isolated/at_a_provider.py"
+    names = "test_every_runtime.py", "test_isolation.py", "test_fresh_sandbox.py", "test_task_folders.py", "isolated/at_a_provider.py"
     files = [Path(__file__).parent / name for name in names]
     run_isolated(files, tmp_path, python=PYTHON, HOSTED_RUNTIME="daytona")
 
@@ -44,10 +44,10 @@ def frame(kind, number, body=b""):
         lambda: relay.FRAME.pack(relay.DATA, 0, 1 << 31),
         lambda: frame(relay.DATA, 0, bytes(relay.CHUNK)) * 250,
         lambda: frame(relay.CONNECT, 0, b"80"),
-        lambda: frame(relay.LISTEN, 0, b"../elsewhere"),
-        lambda: b"".join(frame(relay.LISTEN, 0, b"%d" % port) for port in range(100)),
+        lambda: frame(relay.CONNECT, 1, b"../elsewhere"),
+        lambda: frame(relay.OUTPUT, 1, b"80"),
     ],
-    ids=["long", "flood", "taken-number", "no-port", "many-ports"],
+    ids=["long", "flood", "taken-number", "no-port", "pipe"],
 )
 def test_the_worker_refuses_what_no_relay_sends_and_keeps_no_descriptor(tmp_path, sent):
     before = len(os.listdir("/dev/fd"))

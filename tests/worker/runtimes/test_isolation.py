@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from pathlib import Path
 
 import pytest
 
@@ -23,13 +24,14 @@ def test_only_what_is_mounted_can_be_seen_and_none_of_it_changed(isolating, mode
         model,
         sh(f"cat {shown}/file {tmp_path}/key"),
         sh(f"echo spoilt >{shown}/file"),
-        sh(f"test -e /proc/{os.getpid()}/cmdline"),
+        sh(f"cat /proc/{os.getpid()}/cmdline"),
         sh("kill -9 1; kill -INT 1; echo alive"),
         **isolating(mounts=[str(shown)]),
     )
     assert seen["stdout"] == (shown / "file").read_text() == "public"
     assert "Read-only" in changed["stderr"] or isolating.name == "daytona"  # That has a copy.
-    assert processes["exit_code"] == 1 and survived["stdout"] == "alive\n"
+    assert processes["stdout"] != Path("/proc/self/cmdline").read_text()
+    assert survived["stdout"] == "alive\n"
 
 
 def test_the_network_is_closed_unless_opened(isolating, model):

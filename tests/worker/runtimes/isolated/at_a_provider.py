@@ -1,9 +1,11 @@
 """What only hosted runtimes promise. test_hosted.py runs this where only loopback exists."""
 
+import asyncio
 import hashlib
 import itertools
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +54,21 @@ def test_a_sandbox_has_labels_a_lifetime_and_room_and_is_removed(anywhere, provi
     assert (asked["cpu"], asked["memory"], asked["disk"]) == (513, 1025, 1)
     assert "PATH=" in seen["stdout"] and KEY not in seen["stdout"] + str(asked)
     assert not provider.boxes
+
+
+class Serving(Question):
+    @rp.reward
+    async def answers(self, runtime: rp.Runtime) -> float:
+        server = await runtime.background([sys.executable, "-um", "http.server", "-b", "127.0.0.1"])
+        await server.stdout.readline()
+        reader, writer = await asyncio.open_unix_connection(await runtime.expose(8000))
+        writer.write(b"GET / HTTP/1.0\r\n\r\n")
+        return b"Directory listing" in await reader.read()
+
+
+def test_the_worker_reaches_a_port_inside(anywhere, model):
+    trace = play(anywhere.pool, model.agent(**anywhere()), Serving())
+    assert trace.rewards["answers"] == 1, trace.error
 
 
 class Copying(Question):

@@ -38,7 +38,9 @@ _STARTS_AT_ONCE, _TRIES = 32, 5
 _PATIENCE_S, _COMMAND_S = 3600, 120
 _INLINE_BYTES = 40_000  # Modal takes commands of up to 64 KiB.
 _OVERHEAD_MIB = 128  # For the init and the relay, beside the sandbox's own limits.
-_QUIET = logging.Logger("harbor", logging.CRITICAL + 1)  # It would quote the provider's errors.
+# Harbor logs the provider's errors as they come, and those may echo a key.
+logging.getLogger("harbor").addHandler(logging.NullHandler())
+logging.getLogger("harbor").propagate = False
 
 
 class Hosted(LocalRuntime):
@@ -128,7 +130,6 @@ class Hosted(LocalRuntime):
             EnvironmentConfig(
                 docker_image=sandbox.image, cpus=cpus, memory_mb=memory, storage_mb=disk
             ),
-            _QUIET,
             network_policy=NetworkPolicy(network_mode="public" if is_open else "no-network"),
             labels=labels,
             **provider.options,
