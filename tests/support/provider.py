@@ -30,8 +30,18 @@ class Box:
         harbor = Path(importlib.util.find_spec("harbor").origin).parent
         shown = ["/usr", "/etc", sys.prefix, sys.base_prefix]
         self.process = await asyncio.create_subprocess_exec(
-            *("bwrap", "--unshare-all", "--die-with-parent", "--bind", self.root, "/"),
-            *([] if self.asked.get("networkBlockAll") else ["--share-net"]),
+            *(
+                "bwrap",
+                "--unshare-pid",
+                "--unshare-ipc",
+                "--die-with-parent",
+                "--bind",
+                self.root,
+                "/",
+            ),
+            *("--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"),
+            *("--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER"),
+            *(["--unshare-net"] if self.asked.get("networkBlockAll") else []),
             *(word for path in shown for word in ("--ro-bind", path, path)),
             *(
                 w

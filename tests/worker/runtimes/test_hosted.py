@@ -23,7 +23,13 @@ def test_the_contract_of_every_runtime_and_that_of_a_provider(tmp_path):
     if not PYTHON.exists():
         pytest.skip("needs Harbor; .ci/install-hosted installs it")
     require_bubblewrap()
-    names = "test_every_runtime.py", "test_isolation.py", "test_fresh_sandbox.py", "test_task_folders.py", "isolated/at_a_provider.py"
+    names = (
+        "test_every_runtime.py",
+        "test_isolation.py",
+        "test_fresh_sandbox.py",
+        "test_task_folders.py",
+        "isolated/at_a_provider.py",
+    )
     files = [Path(__file__).parent / name for name in names]
     run_isolated(files, tmp_path, python=PYTHON, HOSTED_RUNTIME="daytona")
 

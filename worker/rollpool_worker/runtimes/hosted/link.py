@@ -46,7 +46,9 @@ class Link(Streams):
         if kind != CONNECT or number in self.streams or number % 2 == 0:
             raise ValueError("a stream was opened out of turn")
         path = self.path(int(body))
-        self.connect(number, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK), path)
+        self.connect(
+            number, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK), path
+        )
 
     def close(self) -> None:
         self.poll.close()
