@@ -28,6 +28,7 @@ NOT_RUN = {
     "nodes=rp.Elastic": "needs Ray; tests/deploy/ starts a cluster",
     "sbatch ": "needs Slurm; tests/deploy/ starts a cluster",
     "docker": "needs a container engine",
+    "--runtime daytona": "needs an account; tests/worker/runtimes/ has a mock of the provider",
     "kubectl ": "needs a Kubernetes cluster",
     "harbor:": "needs a root folder; tests/adapters/ builds one",
     "openenv:": "needs an OpenEnv server; tests/adapters/ starts some",

@@ -141,6 +141,13 @@ def try_out(thing, pool, model, agent):
             agent = thing
         case rp.Harness():
             agent = model.agent(harness=thing)
+        case rp.Toolset(sandbox=rp.Sandbox()):
+
+            class Owning(Question):
+                def toolsets(self):
+                    return [thing]
+
+            task = Owning()
         case rp.Toolset():
             taskset.tools = (thing,)
         case rp.Taskset():
