@@ -29,7 +29,7 @@ class Sidecar(Toolset):
 
     def __init__(self, label: str, *settings: object) -> None:
         self.label = label
-        self.key = hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
+        self.key = key_of(*settings)
         self._child: Child | None = None
         self._lock = asyncio.Lock()
         self._is_ready, self._users = False, 0
@@ -110,6 +110,10 @@ class Sidecar(Toolset):
             for member in filter(lambda member: member.is_running(), tree):
                 reaping.kill_tree(member.pid)
         child.close()
+
+
+def key_of(*settings: object) -> str:
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
 
 def _drain(pipe: IO[bytes], output: Excerpt) -> None:

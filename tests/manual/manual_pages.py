@@ -32,6 +32,8 @@ NOT_RUN = {
     "kubectl ": "needs a Kubernetes cluster",
     "harbor:": "needs a root folder; tests/adapters/ builds one",
     "openenv:": "needs an OpenEnv server; tests/adapters/ starts some",
+    "reasoning-gym:": "needs the extra; tests/adapters/ scores its datasets",
+    "tau2:": "needs the extra; tests/adapters/ plays its tasks",
     "textarena:": "needs the extra; tests/adapters/ plays its games",
     "verifiers:": "needs verifiers; tests/adapters/verifiers_envs/ runs its environments",
     "Verifiers(": "needs verifiers; tests/adapters/verifiers_envs/ runs its environments",

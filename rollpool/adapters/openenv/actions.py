@@ -4,14 +4,13 @@ import json
 import re
 from typing import Any
 
-from pydantic import RootModel
 from pydantic_core import from_json
 
+from rollpool.adapters.listed_tools import listed_tool
 from rollpool.adapters.openenv.session import EnvSession, Refused
 from rollpool.graders import spoken
 from rollpool_episode.api.toolset import Toolset
 from rollpool_episode.errors import InfrastructureError
-from rollpool_worker.usercode.signatures import Method, Tool, chat_schema
 
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 
@@ -65,16 +64,12 @@ class SessionTools(Toolset):
 
     def __init__(self, session: EnvSession, listed: list[dict[str, Any]]) -> None:
         self._session = session
-        self._rollpool_offers = [self._offer(tool) for tool in listed]
-
-    def _offer(self, tool: dict[str, Any]) -> Tool:
-        async def call(_: SessionTools, arguments: dict[str, Any]) -> str:
-            return await self._call(tool["name"], arguments)
-
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", tool["name"])[:64]
-        schema = chat_schema(name, tool.get("description") or "", tool["input_schema"])
-        method, arguments = Method(name, call, {}), RootModel[dict[str, Any]]
-        return Tool(name, schema, True, method, arguments, {"root": "arguments"})
+        self._rollpool_offers = [
+            listed_tool(
+                tool["name"], tool.get("description") or "", tool["input_schema"], self._call
+            )
+            for tool in listed
+        ]
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         action = {"type": "call_tool", "tool_name": name, "arguments": arguments}

@@ -1,31 +1,31 @@
-"""Runs as a script, under any Python that has TextArena, and forks a process for each game.
+"""One TextArena game in each fork of `forking/server.py`.
 
 Games draw from the global random generator, so two in one process could not be replayed.
-Each socket that arrives on standard input is one game, with a line of JSON each way for a request.
 """
 
-import contextlib
 import difflib
-import gc
-import json
-import os
+import functools
 import random
-import signal
-import socket
 import sys
-import traceback
+from collections.abc import Callable
 from typing import Any
 
 _MOST_PLAYERS = 15
-_PATIENCE_S = 600  # A game that hangs would otherwise outlive its rollout.
 
 
 class Game:
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
 
-    def count(self, players: int | None) -> dict[str, Any]:
+    def _begin(self, seed: int) -> None:
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        self.env = self._make()
+
+    def count(self, players: int | None) -> int:
         """Games do not declare how many may play, but each refuses a wrong number."""
+        self._begin(0)
         refusal = None
         for number in [players] if players else range(1, _MOST_PLAYERS + 1):
             try:
@@ -33,10 +33,11 @@ class Game:
             except Exception as error:
                 refusal = refusal or error
             else:
-                return {"players": number}
-        return {"error": str(refusal)}
+                return number
+        raise ValueError(refusal)
 
     def reset(self, players: int, seed: int) -> dict[str, Any]:
+        self._begin(seed)
         self.env.reset(num_players=players, seed=seed)
         return self.turn()
 
@@ -46,7 +47,7 @@ class Game:
             return self.turn()
         rewards, details = self.env.close()
         if rewards is None:
-            return {"error": "it ended without rewards"}
+            raise ValueError("the game ended without rewards")
         return {
             "rewards": [float(rewards[player]) for player in sorted(details)],
             "invalid": [bool(details[player].get("invalid_move")) for player in sorted(details)],
@@ -60,53 +61,11 @@ class Game:
         return {"player": player, "seen": seen}
 
 
-def serve(connection: socket.socket, make: Any) -> None:
-    game = None
-    with connection.makefile("rb") as lines:
-        for line in lines:
-            name, arguments = json.loads(line)
-            signal.alarm(_PATIENCE_S)
-            try:
-                if game is None:
-                    random.seed(seed := arguments.get("seed", 0))
-                    if numpy := sys.modules.get("numpy"):
-                        numpy.random.seed(seed % 2**32)
-                    game = Game(make())
-                answer = getattr(game, name)(**arguments)
-            except Exception:
-                answer = {"error": traceback.format_exc(limit=-3)}
-            signal.alarm(0)
-            connection.sendall(json.dumps(answer).encode() + b"\n")
+def start(game: str, options: dict[str, Any]) -> Game:
+    import textarena
 
-
-def main(game: str, options: dict[str, Any]) -> None:
-    try:
-        import textarena
-    except ModuleNotFoundError as error:
-        sys.exit(
-            f"{error} in {sys.executable}. Install rollpool's extra 'textarena', "
-            "or name a Python that has it with --set python=PATH."
-        )
     if game not in (known := textarena.envs.registration.ENV_REGISTRY):
         near = difflib.get_close_matches(game, known, n=1)
         sys.exit(f"there is no such game.{f' Did you mean {near[0]!r}?' if near else ''}")
     textarena.make(game, **options)  # Its imports are paid for once.
-    gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    control = socket.socket(fileno=0)
-    with contextlib.suppress(ConnectionError):
-        control.sendall(b"!")
-        while files := socket.recv_fds(control, 1, 1)[1]:
-            with socket.socket(fileno=files[0]) as connection:
-                if not os.fork():
-                    try:
-                        control.close()
-                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                        serve(connection, lambda: textarena.make(game, **options))
-                    finally:
-                        os._exit(0)
-    os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    return Game(functools.partial(textarena.make, game, **options))

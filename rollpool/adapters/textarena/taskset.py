@@ -5,12 +5,14 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 import rollpool as rp
-from rollpool.adapters.textarena.games import GameHost
+from rollpool.adapters.forking.host import ForkingHost
+from rollpool.adapters.sidecar import key_of
 from rollpool.graders import spoken
 
 _FORFEIT = -1.0
@@ -31,7 +33,7 @@ class Score(rp.State):
 
 
 class Match(rp.Task):
-    host: str  # The key of its GameHost.
+    host: str  # The key of its ForkingHost.
     seed: int
     players: int
     player: int
@@ -39,8 +41,8 @@ class Match(rp.Task):
 
     async def play(self, episode: rp.Episode, score: Score) -> None:
         names, shown = _seat_names(self.players), [""] * self.players
-        async with GameHost.find(self.host).open() as game:
-            turn = _checked(await game.ask("reset", players=self.players, seed=self.seed))
+        async with ForkingHost.find(self.host).open() as game:
+            turn = await game.ask("reset", players=self.players, seed=self.seed)
             while "rewards" not in turn:
                 score.to_move = seat = (turn["player"] - self.player) % self.players
                 if isinstance(seen := turn["seen"], list):
@@ -51,7 +53,7 @@ class Match(rp.Task):
                 reply = await player_seat.ask(unseen.strip("\n") or "It is your turn.")
                 # Games take the first move that they find, and show the text to the other players.
                 action = spoken(reply).strip()
-                turn = _checked(await game.ask("step", action=action))
+                turn = await game.ask("step", action=action)
         score.rewards = turn["rewards"][self.player :] + turn["rewards"][: self.player]
         score.invalid = turn["invalid"][self.player]
 
@@ -112,32 +114,35 @@ class TextArena(rp.Taskset[Match]):
         other = self.opponent or agent.model_copy(update={"trainable": trained})
         return dict.fromkeys(_seat_names(players)[1:], other)
 
-    def _host(self) -> GameHost:
-        return GameHost(self.game, self.options, self.python)
+    def _host(self) -> ForkingHost:
+        return _host(self.game, self.options, self.python)
 
     def _players(self) -> int:
         return _count_players(self.game, json.dumps(self.options), self.python, self.players)
 
 
+def _host(game: str, options: dict[str, Any], python: str | None) -> ForkingHost:
+    script = Path(__file__).with_name("host.py")
+    settings = json.dumps(options, sort_keys=True)
+    host = ForkingHost(f"TextArena's {game!r}", python, script, game=game, options=options)
+    host.key = key_of(python, game, settings)  # Stored tasks have this one.
+    return host
+
+
 @functools.cache
 def _count_players(game: str, options: str, python: str | None, players: int | None) -> int:
-    async def ask() -> dict[str, Any]:
-        host = GameHost(game, json.loads(options), python)
+    async def ask() -> int:
+        host = _host(game, json.loads(options), python)
         async with host.running(), host.open() as connection:
-            return await connection.ask("count", players=players)
+            return int(await connection.ask("count", players=players))
 
     with ThreadPoolExecutor(1) as thread:  # The caller's may be running a loop.
-        answer = thread.submit(asyncio.run, ask()).result()
-    if "error" in answer:
-        raise rp.UsageError(f"TextArena's {game!r} cannot begin: {answer['error']}")
-    return int(answer["players"])
+        try:
+            return thread.submit(asyncio.run, ask()).result()
+        except RuntimeError as error:
+            why = str(error).strip().rpartition("ValueError: ")[2]
+            raise rp.UsageError(f"TextArena's {game!r} cannot begin: {why}") from None
 
 
 def _seat_names(players: int) -> list[str]:
     return ["main", "opponent", *(f"opponent_{n}" for n in range(2, players))][:players]
-
-
-def _checked(turn: dict[str, Any]) -> dict[str, Any]:
-    if "error" in turn:
-        raise RuntimeError(f"the game failed: {turn['error']}")
-    return turn

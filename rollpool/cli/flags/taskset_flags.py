@@ -28,6 +28,8 @@ _DATA_FILE = "rollpool.tasksets.datafile:DataFile"
 PREFIXES = {
     "harbor": "rollpool.adapters.harbor:Harbor",
     "openenv": "rollpool.adapters.openenv:OpenEnv",
+    "reasoning-gym": "rollpool.adapters.reasoning_gym:ReasoningGym",
+    "tau2": "rollpool.adapters.tau2:Tau2",
     "textarena": "rollpool.adapters.textarena:TextArena",
     "verifiers": "rollpool.adapters.verifiers:Verifiers",
 }
@@ -187,7 +189,7 @@ def _build(cls: type[Model], settings: dict[str, Any], label: str) -> Model:
     # An untyped object, such as a judge's sampling, would keep "0.5" as text without complaint.
     for key in as_text:
         extended = any(other.startswith(f"{key}.") for other in settings)
-        if extended or {"sampling", "args"}.intersection(key.split(".")[:-1]):
+        if extended or {"sampling", "args", "options"}.intersection(key.split(".")[:-1]):
             values[key] = json_or_text(settings[key])
     while True:
         try:

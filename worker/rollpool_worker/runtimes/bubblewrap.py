@@ -145,6 +145,14 @@ class Bubblewrap(LocalRuntime):
         return root, rest, init
 
 
+def confining(paths: list[str]) -> list[str]:
+    """The start of a command that sees only the system and these paths, and has no network."""
+    command = [find_bubblewrap(), *_ISOLATION, "--die-with-parent", "--new-session"]
+    command += ["--dev", "/dev", "--tmpfs", "/tmp", *_system_arguments()]
+    command += [word for path in paths for word in ("--ro-bind-try", path, path)]
+    return [*command, "--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/tmp"]
+
+
 def find_bubblewrap() -> str:
     """The path of a `bwrap` that works on this machine. Raises UsageError."""
     advice = f"Install it, as with `apt-get install bubblewrap` on Linux. {_OTHER_RUNTIMES}"
