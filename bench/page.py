@@ -20,8 +20,8 @@ from rollpool.bench.simulator.server import simulated_model
 from rollpool.runs.statistics import student_t
 from workloads import ANSWER, QUESTION
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "web"))
-from chromium import chromium
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support.chromium import chromium
 
 CASES = ("no http", "page paused", "page open")
 

@@ -1,13 +1,13 @@
 """The task app: its routes, and who may use them."""
 
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rollpool.serving import openapi
+from rollpool.serving import cors, openapi
 from rollpool.serving.bodies import Problem
 from rollpool.serving.catalogue import Catalogue
 from rollpool.serving.contract import NO_KEY, Contract
@@ -28,13 +28,19 @@ _LAST_REPLIES_S = 1.0
 
 @asynccontextmanager
 async def serve_http(
-    listener: socket.socket, service: Service, most_tasks: int | None = None
+    listener: socket.socket,
+    service: Service,
+    most_tasks: int | None = None,
+    origins: Collection[str] = (),
 ) -> AsyncIterator[str]:
     """Gives the URL, once the tasks are loaded."""
     profile = profile_of(service.taskset)
     with closing(Catalogue(service.taskset, most_tasks, profile.cut)) as catalogue:
         await catalogue.open()
-        async with listening(_app(service, catalogue, profile), listener, _LAST_REPLIES_S) as url:
+        app = _app(service, catalogue, profile)
+        if origins:
+            cors.allow(app, origins)
+        async with listening(app, listener, _LAST_REPLIES_S) as url:
             yield url
 
 

@@ -30,6 +30,9 @@ URL = ["--base-url", "http://127.0.0.1:1/v1"]  # Nothing gets as far as calling 
         (["--http", "nowhere", *URL], "not an HTTP address"),
         (["--http", "0", "--local"], "add --model"),
         (["--http", "0", "--allow-url", "ftp://127.0.0.1", *URL], "--allow-url: it is not an http"),
+        (["--http", "0", "--allow-origin", "*", *URL], "'*' is no origin"),
+        (["--http", "0", "--allow-origin", "https://a.example/page", *URL], "is no origin"),
+        (["--zmq", "ipc://x", "--allow-origin", "https://a.example", *URL], "goes with --http"),
     ],
 )
 def test_bad_usage(flags, advice):

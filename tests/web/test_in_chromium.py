@@ -7,11 +7,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from chromium import chromium
 from page_kit import MARKUP, Contest, data_in, failed, fetch, photographer, shoot, span, write_run
 
 import rollpool as rp
 from rollpool.runs.report.writing import write_report
+from support.chromium import chromium
 from support.model import calls
 from support.processes import ROLLPOOL, wait_until
 from support.quiz import Question, Walk

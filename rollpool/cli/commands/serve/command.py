@@ -44,7 +44,20 @@ def _shared(parameter: click.Parameter) -> click.Parameter:
     metavar="URL",
     help="A model server that callers may name, besides --base-url. May be repeated.",
 )
-def serve(http: str | None, zmq: str | None, allowed: tuple[str, ...], **flags: Any) -> None:
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="ORIGIN",
+    help="A site whose pages may call --http from a browser (CORS). May be repeated.",
+)
+def serve(
+    http: str | None,
+    zmq: str | None,
+    allowed: tuple[str, ...],
+    origins: tuple[str, ...],
+    **flags: Any,
+) -> None:
     """Let other programs play a taskset on a pool, until interrupted.
 
     Each address is printed once it is ready. Callers of --http need the key that is in
@@ -52,7 +65,9 @@ def serve(http: str | None, zmq: str | None, allowed: tuple[str, ...], **flags: 
     """
     if http is None and zmq is None:
         raise click.UsageError("say where to serve: --http HOST:PORT, --zmq ADDRESS or both.")
+    if origins and http is None:
+        raise click.UsageError("--allow-origin goes with --http.")
     from rollpool.cli.commands.serve.execute import execute
     from rollpool.cli.flags.run_flags import Flags
 
-    execute(Flags(**flags | _RUN_ONLY), http, zmq, allowed)
+    execute(Flags(**flags | _RUN_ONLY), http, zmq, allowed, origins)

@@ -38,7 +38,13 @@ class _Pool(AsyncPool):
         raise connection.error
 
 
-def execute(flags: Flags, http: str | None, zmq: str | None, allowed: tuple[str, ...]) -> None:
+def execute(
+    flags: Flags,
+    http: str | None,
+    zmq: str | None,
+    allowed: tuple[str, ...],
+    origins: tuple[str, ...],
+) -> None:
     if flags.local and not flags.model:
         raise UsageError("--local needs the model to serve: add --model NAME.")
     flags = replace(flags, model=flags.model or NO_MODEL)
@@ -46,11 +52,14 @@ def execute(flags: Flags, http: str | None, zmq: str | None, allowed: tuple[str,
     frontends: list[Frontend] = []
     with ExitStack() as stack:
         if http is not None:
-            from rollpool.serving import app, math
+            from rollpool.serving import app, cors, math
             from rollpool.web.access import listen
 
             listener = stack.enter_context(listen(http))
-            frontends.append(partial(app.serve_http, listener, most_tasks=flags.tasks))
+            listed = cors.read_origins(origins)
+            frontends.append(
+                partial(app.serve_http, listener, most_tasks=flags.tasks, origins=listed)
+            )
             if flags.taskset == "math":
                 settings = math.settings_from_environment() | settings
         if zmq is not None:
