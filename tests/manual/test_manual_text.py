@@ -42,7 +42,7 @@ def test_the_index_links_to_every_page():
 
 def test_every_extra_is_listed():
     listed = re.findall(r"^\| (`.*?) \|", prose("installing.md"), re.MULTILINE)
-    assert set(re.findall(r"\w+", " ".join(listed))) == EXTRAS.keys()
+    assert set(re.findall(r"[\w-]+", " ".join(listed))) == EXTRAS.keys()
 
 
 def test_each_reason_not_to_run_an_example_is_still_needed():
