@@ -22,6 +22,7 @@ NOT_RUN = {
     "pytest -m heavy": "runs a part of this suite",
     "HuggingFaceTB/": "downloads a model; tests/local/ and tests/release/ serve it",
     "examples/training/": "trains a model; tests/trainers/ does",
+    "examples/agents/": "needs a clone; tests/worker/harnesses/ runs these examples",
     "GRPOTrainer": "needs GPUs and vLLM; tests/trainers/ runs the examples that it comes from",
     "dist.scatter_object_list": "needs torchrun; tests/batching/ runs two ranks",
     "rp.MCPServer(": "calls a hosted server; tests/worker/tools/ mounts local ones",
