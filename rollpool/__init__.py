@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rollpool_episode.api.folder import Folder
     from rollpool_episode.api.harness import Harness, HarnessContext
     from rollpool_episode.api.mcp_server import MCPServer
+    from rollpool_episode.api.preparing import depends_on
     from rollpool_episode.api.rubric import Rubric
     from rollpool_episode.api.runtime import Runtime, Sandbox
     from rollpool_episode.api.settings import Tokens
@@ -70,6 +71,7 @@ __all__ = [
     "Trace",
     "UsageError",
     "debug",
+    "depends_on",
     "group_reward",
     "metric",
     "read_tasks",
@@ -98,6 +100,7 @@ _HOMES = {
     "rollpool_episode.api.harness": ["Harness", "HarnessContext"],
     "rollpool_episode.api.decorators": ["group_reward", "metric", "reward", "stop", "tool"],
     "rollpool_episode.api.mcp_server": ["MCPServer"],
+    "rollpool_episode.api.preparing": ["depends_on"],
     "rollpool_episode.api.rubric": ["Rubric"],
     "rollpool_episode.api.runtime": ["Runtime", "Sandbox"],
     "rollpool_episode.trace.samples": ["Sample", "Samples"],

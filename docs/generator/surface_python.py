@@ -47,7 +47,7 @@ _HANDED_OVER = {
     "Runtime.background()": Process,
 }
 _HOOKS = {
-    "Task": ("setup", "play", "finalize", "teardown", "solution"),
+    "Task": ("prepare", "setup", "play", "finalize", "teardown", "solution"),
     "Toolset": ("setup", "teardown"),
 }
 _RECORDS = {

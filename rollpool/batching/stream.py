@@ -1,6 +1,7 @@
 """One call of `batches`, on the event loop that holds the connection."""
 
 import asyncio
+import itertools
 import re
 import secrets
 from collections import deque
@@ -29,6 +30,7 @@ from rollpool.runs.training_folder import TrainingFolder
 from rollpool_episode.trace.trace import Trace
 from rollpool_protocol import log
 from rollpool_protocol.errors import PoolError, UsageError
+from rollpool_protocol.messages import wire
 from rollpool_protocol.messages.events import ErrorCode
 
 _OUR_IDS = re.compile(r"batches\.[0-9a-f]{8}-")
@@ -66,6 +68,8 @@ class BatchStream(Stream):
         super().__init__(connection, f"batches.{secrets.token_hex(4)}", terms)
         self._work: dict[Group, _Work] = {}
         self._queued: deque[tuple[Group, int]] = deque()  # Rollouts held back by `concurrency`.
+        self._preparations: dict[bytes, Rollout] = {}  # Of tasks with no group yet, by their key.
+        self._preparation_numbers = itertools.count()
         self._in_flight = 0
         self._changed = asyncio.Event()
         self._error: Exception | None = None
@@ -77,7 +81,7 @@ class BatchStream(Stream):
             partial(task_order, settings, state.copy(), self._wanted.popleft),
             0,
             connection.mailbox,
-            partial(self._tell, self._core.on_task),
+            partial(self._tell, self._on_task),
             self._on_loaded,
         )
         self._policy.listeners.add(self._on_policy)
@@ -140,6 +144,7 @@ class BatchStream(Stream):
         self._changed.set()
         self._loader.stop()
         self._policy.listeners.discard(self._on_policy)
+        self._stop_preparing()
         for group in list(self._work):
             self.forget(group)
         if self._folder is not None:
@@ -193,6 +198,7 @@ class BatchStream(Stream):
 
     def _close_idle_jobs(self) -> None:
         """Each agent is a job of its own. The next ones start with the room that these found."""
+        self._stop_preparing()
         windows = self._connection.core.windows
         if self._terms.window is not None:
             found = (windows.get(job.id, 0) for job in self._jobs.values())
@@ -237,6 +243,28 @@ class BatchStream(Stream):
         rollout.task.draw = f"{group.task.source}.{group.task.position.epoch}.{tries}"
         self._in_flight += 1
         self._submit(rollout, task)
+
+    def _on_task(self, loaded: ScheduledTask | int) -> None:
+        """Tasks are loaded a batch ahead, so the nodes can prepare them while the trainer steps."""
+        self._core.on_task(loaded)
+        self._submit_queued()
+        if isinstance(loaded, int) or not self._settings.sources[loaded.source].weight:
+            return
+        if (key := loaded.packed.needs.key) and key not in self._preparations:
+            task, id = self.up_to_date(loaded).packed, f"{self._id_prefix}-prepare"
+            id += f"-{next(self._preparation_numbers)}"
+            step = self._new_rollout(task, id, id, wire.PREPARATION, self._on_prepared)
+            self._preparations[key], step.task.due = step, 1
+            self._submit(step, task)
+
+    def _on_prepared(self, step: Rollout, _: Trace | Exception) -> None:
+        """A failure needs no notice, since the task's rollouts will meet it too."""
+        del self._preparations[step.task.needs.key]
+        step.release()
+
+    def _stop_preparing(self) -> None:
+        while self._preparations:
+            self._preparations.popitem()[1].release()
 
     def _on_trace(
         self, group: Group, updates: int, rollout: Rollout, trace: Trace | Exception

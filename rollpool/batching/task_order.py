@@ -58,16 +58,15 @@ def _from_taskset(
             before = known.pop((epoch, offset), None)
             if before is None and (epoch, offset) <= last_loaded:
                 continue
-            row = packer.row(task)
+            packed = packer.pack(index, task)
             if type(task) not in checked and needs_reward:
                 checked.add(type(task))
                 _require_reward(type(task))
-            fields = from_json(row) if isinstance(row, bytes) else {}
+            fields = from_json(packed.row) if isinstance(packed.row, bytes) else {}
             position = Position(epoch, offset, task_checksum(fields))
             if before not in (None, position):
                 raise _changed(source, f"task {index} is not the one that it was")
             if before is None or before in pending:
-                packed = PackedTask(index, packer.package(task), row)
                 yield ScheduledTask(number, position, packed, type(task), source.agent)
         if offset < 0:
             when = f" in epoch {epoch + 1}: load() must start afresh each time" if epoch else ""

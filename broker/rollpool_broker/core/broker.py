@@ -8,7 +8,7 @@ from rollpool_broker.core.monitor.status import pool_status, take_sample
 from rollpool_broker.core.peers import clients, nodes, policies, workers
 from rollpool_broker.core.records import Record
 from rollpool_broker.core.restore import restore
-from rollpool_broker.core.scheduling import model_servers
+from rollpool_broker.core.scheduling import model_servers, sandboxes
 from rollpool_broker.core.scheduling.dispatch import dispatch
 from rollpool_broker.core.scheduling.node_matching import report_unplaceable, waiting
 from rollpool_broker.core.state import Node
@@ -144,12 +144,14 @@ class BrokerCore:
         for job in ledger.backlog.values():
             workers.fail_if_hopeless(ledger, job)
         model_servers.on_tick(ledger)
+        ledger.sandbox_changes += 1
         if ledger.now >= self._next_report:
             self._next_report = ledger.now + _UNATTENDED_REPORT_S
             policies.on_tick(ledger)
             model_servers.on_second(ledger)
             self._report_unattended()
             report_unplaceable(ledger)
+            sandboxes.forget_lost_nodes(ledger)
             take_sample(ledger)
 
     def _report_unattended(self) -> None:

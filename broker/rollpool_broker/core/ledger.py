@@ -17,6 +17,7 @@ from rollpool_broker.core.records import (
     task_record,
 )
 from rollpool_broker.core.scheduling.rate_limits import RateLimits
+from rollpool_broker.core.scheduling.sandbox_node import SandboxNode
 from rollpool_broker.core.scheduling.worker_index import WorkerIndex
 from rollpool_broker.core.state import (
     DONE,
@@ -68,6 +69,8 @@ class Ledger:
         self.scheduler = Scheduler()
         self.crowded_until: float | None = None  # Until then, workers ask before each turn.
         self.workers_are_busy = False  # They are short of CPU, so more rollouts would not help.
+        self.sandbox_nodes: dict[str, SandboxNode] = {}
+        self.sandbox_changes = 0  # Rises with whatever may let another sandbox start.
         self.backlog: dict[int, Job] = {}  # Jobs that may have rollouts queued.
         self.cohorts: deque[Cohort] = deque()
         self.quarantined: dict[str, Worker] = {}
@@ -120,16 +123,24 @@ class Ledger:
         queue = rollout.queue = job.queue if cohort is None else cohort.queue
         queue[rollout.serial] = rollout
         job.unsorted |= rollout.task.due > 0
-        if rollout.attempts or rollout.task.rollout_index < 0:  # A group's scoring needs no model.
+        job.stuck_at = -1
+        if rollout.attempts or rollout.task.rollout_index == wire.WHOLE_GROUP:  # It needs no model.
             queue.move_to_end(rollout.serial, last=False)
         self.backlog[job.spec.id] = job
 
     def assign(self, rollout: Rollout, worker: Worker, episode: Episode | None = None) -> None:
         """Lease a rollout to a worker. `episode` has its place in a cache, if one was chosen."""
-        if rollout.job.blocked_at >= self.now - (waited_s := self.history.now - rollout.since):
+        job, waited_s = rollout.job, self.history.now - rollout.since
+        if job.blocked_at >= self.now - waited_s and job.blocked_at >= job.sandboxes_blocked_at:
             rollout.cache_queue_s += waited_s
+        elif job.sandboxes_blocked_at >= self.now - waited_s:
+            rollout.sandbox_queue_s += waited_s
         self._move(rollout, LEASED)
         lease = self.bind(rollout, self.new_id(), worker)
+        if job.has_sandboxes and worker.hello and rollout.task.rollout_index != wire.WHOLE_GROUP:
+            lease.node, lease.needs = self.sandbox_nodes.get(worker.hello.node), rollout.task.needs
+            if lease.node is not None:
+                lease.node.add(lease.id, lease.needs, self.now)
         rollout.attempts += 1
         self.history.leased(rollout, worker.name)
         self.save_standing(rollout)
@@ -154,6 +165,11 @@ class Ledger:
         job.references += 1
         return lease
 
+    def note_started(self, lease: Lease) -> None:
+        if lease.node is not None:
+            lease.node.note_started(lease.id, self.now)
+            self.sandbox_changes += 1
+
     def end_lease(self, lease: Lease) -> None:
         """Forget a lease. The caller updates the worker index, once for all that it ends."""
         job = lease.job
@@ -162,6 +178,9 @@ class Ledger:
         job.running -= 1
         if job.spec.requires is not None:
             lease.worker.use(job.spec.requires.resources, -1)
+        if lease.node is not None:
+            self.note_started(lease)
+            lease.node.memory_used -= lease.needs.memory_bytes
         for episode in lease.episodes.values():
             self.scheduler.release(episode, finished=lease.digest is not None)
             episode.owner = None  # A cycle would keep the rollout's log until the next collection.
@@ -231,8 +250,9 @@ class Ledger:
 
     def finish(self, rollout: Rollout, digest: Digest | None) -> None:
         self._move(rollout, DONE)
-        self.history.finished(rollout, digest)
-        self.finished += 1
+        if rollout.task.rollout_index != wire.PREPARATION:
+            self.history.finished(rollout, digest)
+            self.finished += 1
         self.save_standing(rollout)
         self.deliver(rollout)
 
@@ -246,7 +266,8 @@ class Ledger:
 
     def release(self, rollout: Rollout) -> None:
         self._move(rollout, RELEASED)
-        self.history.released(rollout)
+        if rollout.task.rollout_index != wire.PREPARATION:
+            self.history.released(rollout)
         del rollout.job.run.rollouts[rollout.task.id]
         self.erase(rollout.serial)
         if rollout.lease is not None:

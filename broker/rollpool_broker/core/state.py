@@ -15,6 +15,7 @@ from rollpool_broker.core.admission.scheduler import Route
 from rollpool_broker.core.admission.workload import Mean, Workload
 from rollpool_broker.core.monitor.history import EndedRollout
 from rollpool_broker.core.scheduling.rate_limits import RateLimits
+from rollpool_broker.core.scheduling.sandbox_node import SandboxNode
 from rollpool_protocol.messages import wire
 from rollpool_protocol.messages.history import Digest, Step, WireSpan
 from rollpool_protocol.messages.status import ServerStatus
@@ -101,6 +102,11 @@ class Job:
     surveyed: bool = False  # Those servers have been asked what they hold, so work may start.
     blocked: bool = False  # The head of its queue waits for a model server, and not for a worker.
     blocked_at: float = -math.inf  # When that was last so.
+    # For admission to the nodes' sandboxes.
+    has_sandboxes: bool = False
+    stuck_at: int = -1  # The ledger's `sandbox_changes` when none of its rollouts could start.
+    sandboxes_blocked_at: float = -math.inf  # When that was last for want of room on the nodes.
+    lacks_nodes: bool = False  # The nodes were full then, and not just busy starting others.
     # For the order of a trainer's rollouts.
     length: Mean = field(default_factory=Mean)  # Tokens written in an episode.
     group_lengths: dict[str, list[int]] = field(default_factory=dict)  # Of finished siblings.
@@ -134,6 +140,7 @@ class Rollout:
     worker: str = ""  # The name of the worker that has, or finished, its present attempt.
     queue_s: float = 0.0  # Time in queues, over all attempts.
     cache_queue_s: float = 0.0  # The part of that in which no model server had room.
+    sandbox_queue_s: float = 0.0  # The part in which no node could start its sandbox.
     lost_s: float = 0.0  # Time in attempts that did not finish.
     span: WireSpan | None = None  # Set when a worker finishes it.
     record: EndedRollout | None = None  # Set when it ends.
@@ -153,6 +160,8 @@ class Lease:
     outcome: bytes | None = None  # Known already, and held back until the teardown has ended.
     episodes: dict[int, Episode] = field(default_factory=dict)  # By the number of their seat.
     digest: Digest | None = None  # The figures of `outcome`.
+    node: SandboxNode | None = None  # Where its sandbox is counted, with these needs.
+    needs: wire.SandboxNeeds = wire.NO_NEEDS
 
 
 @dataclass(slots=True, eq=False)

@@ -32,6 +32,8 @@ class Sandbox(SettingsModel):
     processes: Count | None = None
     network: Literal["open", "closed"] | None = None
     """By default closed on a runtime that isolates, unless `allow` or `block` is given."""
+    prepare_network: Literal["open", "closed"] | None = None
+    """For the task's `prepare`, which otherwise has the same network as the agent."""
     allow: tuple[str, ...] = ()
     block: tuple[str, ...] = ()
     own_loopback: bool = False

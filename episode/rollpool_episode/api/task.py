@@ -25,8 +25,9 @@ class Task(UserModel):
     instance for each attempt of each rollout, and drops it after the teardown, so no change to
     `self` reaches another rollout or the trace. Names that start with `rollpool_` are reserved.
 
-    It may define `setup`, `play` (to drive the exchange itself), `finalize` (after the agent stops,
-    before scoring) and `teardown` (last, however the rollout ends), each `def` or `async def`.
+    It may define `prepare` (once for a node, whose files every rollout starts from), `setup`,
+    `play` (to drive the exchange itself), `finalize` (after the agent stops, before scoring) and
+    `teardown` (last, however the rollout ends), each `def` or `async def`.
     """
 
     model_config = ConfigDict(

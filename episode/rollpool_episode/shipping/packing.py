@@ -11,6 +11,7 @@ from rollpool_episode import json_text
 from rollpool_episode.api.agent import Agent, public_fields
 from rollpool_episode.api.agent_files import Skill, read_skills
 from rollpool_episode.api.decorators import Role, marked
+from rollpool_episode.api.preparing import prepared_from
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_episode.api.seats import seats_of
 from rollpool_episode.api.settings import Tokens
@@ -55,6 +56,7 @@ def pack(
 ) -> Parcel:
     """Pack a job. `bindings` is filled with the variables that the parcel depends on."""
     _check_marks(type(taskset), task_class)
+    prepared_from(task_class)  # It refuses a `prepare` that could not run.
     name, roots = taskset_name(taskset), sources.local_roots()
     bindings = bindings or Bindings()
     bindings.has_secrets |= spells_out_secrets(taskset)

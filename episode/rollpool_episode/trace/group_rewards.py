@@ -11,9 +11,6 @@ import msgspec
 from rollpool_episode.api.seats import MAIN
 from rollpool_protocol.messages.events import ROOT, Outcome, SeatOutcome
 
-WHOLE_GROUP = -1
-"""The `rollout_index` that marks the step."""
-
 _Side = TypeVar("_Side", Outcome, SeatOutcome)
 
 

@@ -28,6 +28,7 @@ class Digest(msgspec.Struct, array_like=True, gc=False):
     cache_held_s: float = 0.0
     answered: int = 0  # A bit for each seat whose model has answered.
     group_rewards: dict[int, float] | None = None  # From a group's step, by rollout index.
+    sandbox_s: float = 0.0  # Waiting for room on the node, which the other parts leave out.
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
@@ -48,6 +49,7 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     # The parts of `queue_s` and of `model_s` spent waiting for room on a model server.
     cache_queue_s: float = 0.0
     cache_held_s: float = 0.0
+    sandbox_s: float = 0.0  # The part of `queue_s` spent waiting for a node's memory or CPUs.
 
 
 class WireSpan(Span, frozen=True, array_like=True, gc=False):
@@ -149,6 +151,7 @@ Limit = Literal[
     "worker_cpu",
     "held",
     "cache",
+    "sandboxes",
     "queue",
     "setup",
     "model",

@@ -59,6 +59,17 @@ class Fork(_Message):
     frontier: int = -1  # The node in it at which the main agent goes live.
 
 
+class SandboxNeeds(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    key: bytes = b""  # Names the snapshot or the image that its sandbox starts from.
+    memory_bytes: int = 0
+
+
+NO_NEEDS = SandboxNeeds()
+# The rollout indexes of steps that travel like rollouts, and call no model of the run's.
+WHOLE_GROUP = -1  # Scores a group.
+PREPARATION = -2  # Prepares a task ahead of its rollouts.
+
+
 class WireTask(_Message, tag=2):
     """One rollout. Sending it again while the broker holds it is harmless."""
 
@@ -74,6 +85,7 @@ class WireTask(_Message, tag=2):
     expected_tokens: int = 0  # What the model wrote for this task before, if that is known.
     draw: str = ""  # What sets its seeds apart from those of an earlier play, such as its epoch.
     fork: Fork | None = None
+    needs: SandboxNeeds = NO_NEEDS
 
 
 class WireTrace(_Message, tag=3):
@@ -318,9 +330,17 @@ class Grant(_Message, tag=32):
     capacity: int
 
 
+class SandboxOffer(_Message):
+    """What a node has for all of its sandboxes."""
+
+    cpus: int
+    memory_bytes: int
+
+
 class JobReady(_Message, tag=33):
     job: int
     has_turns: bool = False  # Its episodes can make more than one model call.
+    sandboxes: SandboxOffer | None = None  # Set if each of its rollouts starts one on the node.
 
 
 class JobFailed(_Message, tag=34):
@@ -403,6 +423,12 @@ class Spent(_Message, tag=42):
     lease: int
     tokens: int  # The attempt's total so far.
     permits: int  # How many this gives back.
+
+
+class Started(_Message, tag=46):
+    """An attempt's sandbox is running, so its node can be given another to start."""
+
+    lease: int
 
 
 class FolderWanted(_Message, tag=44):
@@ -534,6 +560,7 @@ Message = (
     | Crowded
     | Window
     | ServerLost
+    | Started
     | FolderWanted
     | FolderPart
 )

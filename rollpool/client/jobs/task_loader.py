@@ -22,10 +22,11 @@ from rollpool.client.jobs.packages import Package, make_package
 from rollpool.client.loop_thread import LoopThread
 from rollpool.client.mailbox import Mailbox
 from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.preparing import sandbox_needs
 from rollpool_episode.api.task import Task, Taskset, taskset_name
 from rollpool_episode.shipping.rows import encode_task
 from rollpool_protocol.errors import UsageError
-from rollpool_protocol.messages.wire import Fork
+from rollpool_protocol.messages.wire import NO_NEEDS, Fork, SandboxNeeds
 
 T = TypeVar("T")
 Load = Callable[[Taskset[Task]], Iterable[Any]]
@@ -42,6 +43,7 @@ class PackedTask(msgspec.Struct):
     task_index: int
     package: Package
     row: bytes | UsageError  # The task as JSON, or why it cannot be encoded.
+    needs: SandboxNeeds = NO_NEEDS
     fork: Fork | None = None
 
 
@@ -64,6 +66,11 @@ class Packer:
             return encode_task(task, limits)
         except UsageError as error:
             return error
+
+    def pack(self, index: int, task: Task) -> PackedTask:
+        row = self.row(task)
+        needs = sandbox_needs(task, row, self._agent) if isinstance(row, bytes) else NO_NEEDS
+        return PackedTask(index, self.package(task), row, needs)
 
 
 class TaskLoader(Generic[T]):

@@ -11,7 +11,7 @@ import msgspec
 from rollpool.client.core import Entry
 from rollpool.client.submitting.rollout import Rollout
 from rollpool_episode.api.settings import over_limit
-from rollpool_episode.trace.group_rewards import WHOLE_GROUP, GroupRow, Member, covers
+from rollpool_episode.trace.group_rewards import GroupRow, Member, covers
 from rollpool_episode.trace.trace import Trace
 from rollpool_protocol.messages import wire
 from rollpool_protocol.messages.events import (
@@ -74,7 +74,7 @@ def _step_task(members: list[Rollout]) -> wire.WireTask:
     ]
     row = msgspec.msgpack.encode(GroupRow(first.row, listed))
     id = f"{first.group_id}\tgroup"  # No id that a user chooses has a tab in it.
-    return wire.WireTask(id, 0, first.job, row, first.group_id, first.task_index, WHOLE_GROUP)
+    return wire.WireTask(id, 0, first.job, row, first.group_id, first.task_index, wire.WHOLE_GROUP)
 
 
 def _kept_verdict(members: list[Rollout], bookmark: str) -> Outcome | None:

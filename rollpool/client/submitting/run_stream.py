@@ -142,11 +142,13 @@ class RunStream(Stream):
         if (point := plan.fork) is not None:
             numbered = [(point.task_index, point.task_among(tasks))]
         for index, task in numbered:
-            package, todo = packer.package(task), list(range(plan.rollouts))
+            packer.package(task)  # It refuses what is no task.
+            todo = list(range(plan.rollouts))
             if progress is not None:
                 todo = [number for number in todo if not progress.is_done(index, number, task)]
             if todo:
-                packed = PackedTask(index, package, packer.row(task), point.fork if point else None)
+                packed = packer.pack(index, task)
+                packed.fork = point.fork if point else None
                 yield _Group(f"{self._id_prefix}-{index}", packed, todo, len(todo))
 
     def _on_group(self, group: _Group) -> None:

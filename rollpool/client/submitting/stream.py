@@ -53,7 +53,7 @@ class Stream(ABC):
             job = self._jobs[key] = self._connection.jobs.acquire(task.package, self._terms)
         row = task.row if isinstance(task.row, bytes) else b"{}"
         message = wire.WireTask(id, 0, job.id, row, group_id, task.task_index, rollout_index)
-        message.fork = task.fork
+        message.fork, message.needs = task.fork, task.needs
         return Rollout(message, core=self._connection.core, job=job, on_trace=on_trace)
 
     def _submit(self, rollout: Rollout, task: PackedTask) -> None:

@@ -14,6 +14,7 @@ from rollpool.client.jobs.table import JobTerms
 from rollpool.client.submitting.group_rewards import score_group
 from rollpool.client.submitting.rollout import Rollout
 from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.preparing import sandbox_needs
 from rollpool_episode.api.task import Task, Taskset
 from rollpool_episode.shipping.rows import encode_task
 from rollpool_episode.trace.trace import Trace
@@ -78,6 +79,7 @@ class Submissions:
         row, index = encode_task(task, package.limits), next(self._count)
         name = id or f"{self._id_prefix}-{index}"
         message = wire.WireTask(name, 0, 0, row, group_id or name, index, 0)
+        message.needs = sandbox_needs(task, row, agent)
         return Submission(message, agent, package, terms, id is not None, [])
 
     def start(self, submission: Submission, listener: Listener) -> None:

@@ -3,13 +3,18 @@
 import asyncio
 import os
 import signal
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import rollpool as rp
+from rollpool_broker.core.monitor.bottleneck import diagnose
 from rollpool_worker.runtimes import budget
 from rollpool_worker.runtimes.node_files import SandboxNode
+from rollpool_worker.runtimes.node_share import NodeShare
+from rollpool_worker.runtimes.subprocess_runtime import Subprocess
 from support.holding import hold
 from support.model import calls
 from support.processes import wait_until
@@ -18,7 +23,7 @@ from support.sandboxes import Sleeper, Workshop, in_turn, results, sh
 
 pytestmark = pytest.mark.slow
 
-WHOLE_NODE = rp.Sandbox(cpus=1)
+WHOLE_NODE = rp.Sandbox(memory_bytes=300 << 20)
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +62,84 @@ def test_workers_share_one_budget_and_waiting_uses_up_no_deadline(model, tmp_pat
         gate.open()
         traces = [future.result(60) for future in futures]
     assert [trace.error for trace in traces] == [None] * 12
-    assert max(trace.timing["setup"] for trace in traces) > 6
+    assert max(trace.span.sandbox_s for trace in traces) > 6
+    assert diagnose([trace.span for trace in traces]).limit == "sandboxes"
+
+
+def test_sandboxes_that_wait_for_the_model_hold_no_cpu_and_reserve_no_disk(model):
+    gate, task = hold(model), Question(sandbox=rp.Sandbox(cpus=1, disk_bytes=1 << 50))
+    with rp.Pool(workers=2) as pool:
+        futures = [pool.submit(Workshop(), task, model.agent()) for _ in range(8)]
+        wait_until(lambda: gate.waiting == 8, "all to be running")
+        gate.open()
+        assert [future.result(60).reward for future in futures] == [1] * 8
+
+
+@pytest.mark.parametrize("harness", ["tools", "bash"])
+def test_commands_take_turns_at_the_cpus_and_their_wait_uses_up_no_limit(model, tmp_path, harness):
+    gate, line = model.gate(), f"mkdir {tmp_path}/cpu && sleep 1 && rmdir {tmp_path}/cpu && echo ok"
+    bash = "bash", {"command": line, "timeout": 4}
+    steps = in_turn(sh(line, timeout=4) if harness == "tools" else bash)
+
+    async def script(request):
+        await gate.wait()
+        return steps(request)
+
+    model.script = script
+    agent = model.agent(harness=harness, timeouts={"tool": 4}, sandbox=rp.Sandbox(cpus=1))
+    with rp.Pool(workers=2) as pool:
+        futures = [pool.submit(Workshop(), Question(), agent) for _ in range(7)]
+        wait_until(lambda: gate.waiting == 7)
+        gate.open()
+        traces = [future.result(60) for future in futures]
+    outputs = [result for trace in traces for result in results(trace)]
+    assert [each if harness == "bash" else each["stdout"] for each in outputs] == ["ok\n"] * 7
+    assert max(trace.span.sandbox_s for trace in traces) > 4
+
+
+async def test_measured_use_keeps_new_sandboxes_out_and_lets_one_command_run(tmp_path):
+    one, other = budget.NodeBudget(tmp_path, "one"), budget.NodeBudget(tmp_path, "other")
+    one.cpus.change(measured=1000)
+    admission = asyncio.create_task(other.admit(0))
+    await asyncio.sleep(0)
+    assert not admission.done()
+    assert other.cpus.take_at_once(500) and not one.cpus.take_at_once(500)
+    one.cpus.change(measured=-900)
+    await admission
+    assert one.cpus.take_at_once(500)
+
+
+async def test_a_sandbox_counts_for_what_its_programs_are_measured_to_use(tmp_path):
+    node = SandboxNode(tmp_path, "worker")
+    runtime, share = Subprocess(node), NodeShare(node.budget, rp.Sandbox(cpus=1), nullcontext)
+    runtime.folder.mkdir(parents=True)
+    await runtime.start(tmp_path.name, rp.Sandbox())
+    try:
+        await share.admit(at_once=False, runs_program=True)
+        assert node.budget.cpus.is_busy()
+        share.measure(runtime.channel)
+        await node.budget.admit(0)  # It has turned out to be idle.
+        before = await runtime.channel.ask("cpu_time")
+        await runtime.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: 0"])
+        assert 250 < await runtime.channel.ask("cpu_time") - before < 1000
+    finally:
+        share.release()
+        await runtime.stop()
+
+
+def test_a_node_that_joins_a_backlog_takes_what_the_first_could_not_start(model, cluster):
+    gate = hold(model)
+    cluster.broker()
+    cluster.node()
+    with rp.Pool.connect(cluster.address) as pool:
+        task = Question(sandbox=WHOLE_NODE)
+        futures = [pool.submit(Workshop(), task, model.agent()) for _ in range(6)]
+        wait_until(lambda: gate.waiting == 1)
+        assert (status := pool.status())["queued"] == 5 and status["demand"] == 6
+        cluster.node()
+        wait_until(lambda: gate.waiting == 2, "the second node to start one")
+        gate.open()
+        assert len({future.result(60).span.worker for future in futures}) == 2
 
 
 def test_the_room_of_a_killed_worker_is_given_back(model, cluster):
@@ -79,21 +161,21 @@ def test_the_room_of_a_killed_worker_is_given_back(model, cluster):
         assert future.result(60).reward == 1
 
 
-def test_a_slurm_allocation_bounds_the_budget(tmp_path):
-    assert budget.measure(tmp_path)[:2] == (1000, 400 << 20)
+def test_a_slurm_allocation_bounds_the_budget():
+    assert budget.measure() == (1000, 400 << 20)
 
 
 async def test_small_sandboxes_do_not_pass_a_large_one_that_waits(tmp_path):
-    one, other = budget.NodeBudget(tmp_path, "one"), budget.NodeBudget(tmp_path, "other")
-    small, large = budget.Amounts(400), budget.Amounts(1000)
+    one, other = budget.Resource(tmp_path, "one", 1000), budget.Resource(tmp_path, "other", 1000)
+    small, large = 400, 1000
     await one.take(small)
     first, second = asyncio.create_task(other.take(large)), asyncio.create_task(one.take(small))
     await asyncio.sleep(0)
     assert not first.done() and not second.done()
-    one.give_back(small)
+    one.change(held=-small)
     await first
     assert not second.done()
-    other.give_back(large)
+    other.change(held=-large)
     await second
 
 

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from rollpool_episode import json_text
 from rollpool_episode.api.settings import Timed
-from rollpool_episode.trace.group_rewards import WHOLE_GROUP
 from rollpool_episode.trace.history import Message
 from rollpool_episode.trace.trace import Trace
 from rollpool_protocol.messages import wire
@@ -65,7 +64,7 @@ class GroupStep(LocalRollout):
 
     def __init__(self, member: LocalRollout, traces: list[Trace]) -> None:
         task = member.task
-        place = task.group_id, task.task_index, WHOLE_GROUP
+        place = task.group_id, task.task_index, wire.WHOLE_GROUP
         super().__init__(member.job, wire.WireTask(task.group_id, 0, task.job, task.row, *place))
         self._traces = traces
 

@@ -110,6 +110,9 @@ class WorkerCore:
     def report_facts(self, facts: wire.ServerFacts) -> None:
         self._link.send(facts)
 
+    def report_started(self, attempt: Attempt) -> None:
+        self._send(wire.Started(attempt.lease))
+
     def report_stages(self, stages: dict[int, str]) -> None:
         if stages != self._stages:
             self._stages = stages

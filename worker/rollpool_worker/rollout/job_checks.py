@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from rollpool_episode.api.agent import Agent
+from rollpool_episode.api.command import Command
 from rollpool_episode.api.named_agents import is_named
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
+from rollpool_protocol.messages import wire
 from rollpool_worker.rollout.services import Services
 from rollpool_worker.tools.toolbox import Invoke, Toolbox
 from rollpool_worker.usercode.signatures import TaskPlan
@@ -54,3 +56,16 @@ async def install_agents(agents: list[Agent]) -> dict[str, Path]:
 
         folders[name] = await agent_installs.provide(name)
     return folders
+
+
+def sandbox_offer(
+    agent: Agent, plan: TaskPlan, is_wanted: bool, services: Services
+) -> wire.SandboxOffer | None:
+    """What the node has for sandboxes, if every rollout is sure to start one here."""
+    runs_program = isinstance(agent.harness, Command | str) and agent.harness != "tools"
+    if not (is_wanted or (runs_program and not (plan.play or plan.is_foreign))):
+        return None
+    if agent.runtime not in (None, "subprocess", "bubblewrap", "docker", "apptainer"):
+        return None
+    millicpus, memory_bytes = services.sandbox_node.budget.whole
+    return wire.SandboxOffer(millicpus // 1000, memory_bytes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import hashlib
 import threading
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,12 @@ from rollpool_worker.faults import error_text
 from rollpool_worker.link.policy_gate import PolicyGate
 from rollpool_worker.models.client import ModelClient
 from rollpool_worker.models.requests import RequestBuilder
-from rollpool_worker.rollout.job_checks import check_runtime, install_agents, with_harness_tools
+from rollpool_worker.rollout.job_checks import (
+    check_runtime,
+    install_agents,
+    sandbox_offer,
+    with_harness_tools,
+)
 from rollpool_worker.rollout.services import Services
 from rollpool_worker.runtimes.hidden_files import defining_packages
 from rollpool_worker.tools.toolbox import Invoke, Toolbox
@@ -54,6 +60,7 @@ class Job:
     """A taskset and an agent, ready for rollouts. Most fields exist only once it has loaded."""
 
     agent: Agent
+    code_hash: bytes  # Of the taskset's settings, the task's class, and their modules.
     labels: Labels
     limits: Limits
     model: ModelClient
@@ -62,6 +69,7 @@ class Job:
     skills: list[Skill]
     toolbox: Toolbox
     wants_runtime: bool
+    sandbox_offer: wire.SandboxOffer | None = None
     seat_number = 0
     teacher: "Teacher | None" = None
 
@@ -158,7 +166,7 @@ class Jobs:
             self._services.core.report_job(
                 wire.JobFailed(job.id, job.failure)
                 if job.failure
-                else wire.JobReady(job.id, job.has_turns)
+                else wire.JobReady(job.id, job.has_turns, job.sandbox_offer)
             )
 
     async def _start(self, job: Job, parcel: packing.Parcel, shared: _SharedToolsets) -> str | None:
@@ -193,6 +201,9 @@ class Jobs:
                 job.labels, job.limits = parcel.labels, Limits(**agent.limits)
                 job.wants_runtime = job.plan.wants_runtime or job.toolbox.wants_runtime
                 check_runtime(agent, job.plan, job.wants_runtime, services)
+                job.sandbox_offer = sandbox_offer(agent, job.plan, job.wants_runtime, services)
+                code = msgspec.msgpack.encode([parcel.code, parcel.modules, parcel.packages])
+                job.code_hash = hashlib.sha256(code).digest()
                 job.model = self._client(job, agent)
                 await self._add_seats(job, parcel, invoke)
                 with Scope(services.clock, seconds := max(setup_s, DEFAULT_TIMEOUTS["setup"])):

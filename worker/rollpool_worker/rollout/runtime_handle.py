@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from rollpool_episode.api.folder import PART_BYTES, Folder
 from rollpool_episode.api.runtime import Process, Result, Runtime, Sandbox, checked, in_folder
+from rollpool_protocol.messages.events import Artifact
 from rollpool_worker.process.excerpt import Excerpt
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.usercode.loop_bridge import running_loop
@@ -44,11 +45,15 @@ class RuntimeHandle:
 
     def __init__(self, slot: RuntimeSlot) -> None:
         self._slot, self._runtime = slot, slot.runtime
-        self._rollpool_artifacts = slot.artifacts
+        self._rollpool_foreground = slot.share.foreground
         self._loop = asyncio.get_running_loop()
         for name in "fresh", "upload":  # A runtime's own methods of these names stand.
             if getattr(type(self._runtime), name) is not getattr(Runtime, name):
                 setattr(self, name, self.__getattr__(name))
+
+    @property
+    def _rollpool_artifacts(self) -> dict[str, Artifact]:
+        return self._slot.artifacts
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._runtime, name)
@@ -72,8 +77,9 @@ class RuntimeHandle:
     ) -> Result:
         """`check` and `cwd` are dealt with here, so a runtime's own `run` need not know them."""
         line = in_folder(self._checked(command), cwd)
-        with self._slot.damage.running(command):
-            result: Result = await self._method("run")(line, **options)
+        async with self._slot.share.foreground():
+            with self._slot.damage.running(command):
+                result: Result = await self._method("run")(line, **options)
         return checked(command, result) if check else result
 
     @_async_or_blocking

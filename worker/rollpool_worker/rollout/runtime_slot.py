@@ -13,19 +13,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from rollpool_episode.api.named_agents import LOOPS
 from rollpool_episode.api.runtime import Process, Runtime, Sandbox
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.messages.events import Artifact, ErrorCode, Outcome
 from rollpool_worker.faults import Fault
+from rollpool_worker.rollout import snapshots
 from rollpool_worker.rollout.blame import Damage
 from rollpool_worker.rollout.parts import RUNTIME, Part, Teardown
 from rollpool_worker.rollout.runtime_handle import RuntimeHandle
 from rollpool_worker.runtimes.base import LocalRuntime
-from rollpool_worker.runtimes.budget import Amounts
 from rollpool_worker.runtimes.choice import choose
 from rollpool_worker.runtimes.folders import Folders
+from rollpool_worker.runtimes.node_share import NodeShare
 from rollpool_worker.usercode.clock import Expired, Scope
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ class RuntimeSlot(Part):
         if sandbox is not None:  # The agent's settings are for the agent's own sandbox.
             agent = agent.model_copy(update={"sandbox": None})
         try:
-            self.runtime, self._sandbox = choose(agent, sandbox or rollout.task.sandbox, self._node)
+            self.runtime, self.sandbox = choose(agent, sandbox or rollout.task.sandbox, self._node)
         except UsageError as error:
             raise rollout.end(Fault("runtime", str(error), ErrorCode.UNFIT)) from None
         self._local = self.runtime if isinstance(self.runtime, LocalRuntime) else None
@@ -82,7 +84,9 @@ class RuntimeSlot(Part):
         is_playing = rollout.seat != MAIN or rollout.timing.stage == "rollout"
         self.agent_is_playing = is_playing and first is None
         self._opening: asyncio.Task[None] | None = None
-        self._held = Amounts()
+        self.share = NodeShare(self._node.budget, self.sandbox, self.waiting)
+        self._is_prepared = rollout.job.plan.prepares and sandbox is None
+        self._in_use = contextlib.AsyncExitStack()  # Keeps its snapshot in the node's cache.
         self._start_tried = self.is_open = False
         self.handle = cast(Runtime, RuntimeHandle(self))
         rollout.teardowns.insert(0, Teardown(self._close, _LEAST_STOP_S))
@@ -92,10 +96,34 @@ class RuntimeSlot(Part):
         self._rollout.add_part(slot := RuntimeSlot(self._rollout, self._first, sandbox))
         return slot
 
+    def for_preparing(self) -> RuntimeSlot:
+        """A runtime in which to make this one's snapshot."""
+        slot = RuntimeSlot(self._rollout, self._first)
+        slot.sandbox = snapshots.for_preparing(self.sandbox)
+        slot.artifacts = {}  # Only one of its many rollouts would have them.
+        slot._is_prepared, slot._number = False, -1 - self._number
+        return slot
+
+    async def freeze(self, into: Path) -> int:
+        assert self._local is not None
+        with self.catching_faults():
+            return await self._local.freeze(into)
+
+    async def close_now(self) -> None:
+        """Stop it before the teardown. A cancellation leaves the rest to the teardown."""
+        await self._close(Scope(self._rollout.services.clock))
+
+    async def make_ready(self) -> None:
+        """Make the snapshot, or get the image, that it would start from."""
+        with self._rollout.scope.paused():
+            await self._guarded(self._provide)
+        self.check()
+
     async def open(self) -> Runtime:
         """Start the runtime once. That has a deadline of its own, so the caller's is paused."""
         if not self.is_open:
-            self._opening = self._opening or self._rollout.services.spawn(self._start())
+            if self._opening is None:
+                self._opening = self._rollout.services.spawn(self._guarded(self._start))
             with self._rollout.scope.paused():
                 await asyncio.shield(self._opening)
         self.check()
@@ -158,8 +186,10 @@ class RuntimeSlot(Part):
                 await asyncio.wait([self._opening])
             if self._start_tried:
                 await self._call(scope, self.runtime.stop)
+                self._start_tried = False
         finally:
-            self._node.budget.give_back(self._held)
+            self.share.release()
+            await self._in_use.aclose()
 
     def note_command(self) -> None:
         if self.agent_is_playing and self._rollout.job.agent.runtime == "subprocess":
@@ -191,41 +221,60 @@ class RuntimeSlot(Part):
     def _fail(self, message: str) -> None:
         self.fail(Fault("runtime", message))
 
-    async def _start(self) -> None:
-        rollout, local = self._rollout, self._local
-        seconds = rollout.timeout("setup")
+    async def _guarded(self, step: Callable[[Scope], Awaitable[None]]) -> None:
+        seconds = self._rollout.timeout("setup")
         try:
-            with Scope(rollout.services.clock, seconds) as scope:
-                async with contextlib.AsyncExitStack() as turn:
-                    self._start_tried = True
-                    if local is not None:
-                        local.folder.mkdir(parents=True)
-                        await local.prepare(self._sandbox)
-                        scope.pause()
-                        if local.is_on_node:
-                            await self._take_share()
-                            await turn.enter_async_context(self._node.turn_to_start())
-                        else:
-                            await local.rent(self._name(), self._sandbox)
-                        scope.resume()
-                    await self._call(scope, self.runtime.start, self._name(), self._sandbox)
-            self.is_open = True
+            with Scope(self._rollout.services.clock, seconds) as scope:
+                await step(scope)
         except Expired:
             self._fail(f"the runtime did not start in {seconds:g} s (timeout 'setup')")
+        except Fault as fault:
+            self.fail(fault)
         except (InfrastructureError, UsageError) as error:
             self._fail(str(error))
         except Exception as error:
             self._fail(f"the runtime did not start: {user_traceback(error)}")
 
-    async def _take_share(self) -> None:
-        """A rollout that already holds a share does not wait for another, which could deadlock."""
-        rollout, need = self._rollout, Amounts.of(self._sandbox)
+    async def _provide(self, scope: Scope) -> None:
+        if (local := self._local) is not None:
+            self._start_tried = True
+            local.folder.mkdir(parents=True)
+            await local.prepare(self.sandbox)
+            if self._is_prepared and local.has_snapshots:
+                with scope.paused():  # `prepare` has a deadline of its own.
+                    snapshot = snapshots.snapshot(self._rollout, self, local)
+                    local.snapshot = await self._in_use.enter_async_context(snapshot)
+
+    async def _start(self, scope: Scope) -> None:
+        rollout, local = self._rollout, self._local
+        await self._provide(scope)
+        async with contextlib.AsyncExitStack() as turn:
+            if local is not None:
+                with scope.paused():
+                    if local.is_on_node:
+                        await self._admit()
+                        await turn.enter_async_context(self._node.turn_to_start())
+                    else:
+                        await local.rent(self._name(), self.sandbox)
+            self._start_tried = True
+            await self._call(scope, self.runtime.start, self._name(), self.sandbox)
+        if local is not None and self.share.is_admitted:
+            self.share.measure(local.channel)
+        if self._is_prepared and not (local and local.has_snapshots):
+            with scope.paused():
+                await snapshots.run_prepare(rollout, self)
+            if local is not None:
+                await local.sweep()
+        self.is_open = True
+        if self._first is self and rollout.job.sandbox_offer is not None:
+            rollout.services.core.report_started(rollout.attempt)
+
+    async def _admit(self) -> None:
+        rollout = self._rollout
         slots = (part for part in rollout.parts if isinstance(part, RuntimeSlot))
-        if rollout.seat == MAIN and not any(any(slot._held) for slot in slots):
-            await self._node.budget.take(need)
-        else:
-            self._node.budget.overdraw(need)
-        self._held = need
+        at_once = rollout.seat != MAIN or any(slot.share.is_admitted for slot in slots)
+        runs_program = self._first is self and rollout.job.agent.harness not in LOOPS
+        await self.share.admit(at_once, runs_program)
 
     def _call(self, scope: Scope, method: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
         return self._rollout.services.user.call(

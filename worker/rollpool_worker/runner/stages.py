@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from rollpool_episode.api.settings import Timed
 from rollpool_episode.errors import outage_code
-from rollpool_episode.trace.group_rewards import WHOLE_GROUP, totals_of
+from rollpool_episode.trace.group_rewards import totals_of
 from rollpool_protocol.messages import wire
 from rollpool_protocol.messages.events import (
     KEPT,
@@ -119,8 +119,10 @@ class RolloutRunner:
                 self._scope.expire()
 
     async def _run_stages(self, rollout: MainSeat) -> Outcome:
-        if rollout.wire_task.rollout_index == WHOLE_GROUP:
+        if rollout.wire_task.rollout_index == wire.WHOLE_GROUP:
             return await self._stage(rollout, "scoring", "scoring", score_group)
+        if rollout.wire_task.rollout_index == wire.PREPARATION:
+            return await self._stage(rollout, "setup", "task", _prepare_ahead)
         await self._stage(rollout, "setup", "task", self._setup)
         try:
             await self._stage(rollout, "rollout", "harness", _run_agent)
@@ -249,6 +251,12 @@ class RolloutRunner:
         self._on_end(attempt.lease)
 
 
+async def _prepare_ahead(rollout: MainSeat) -> Outcome:
+    rollout.load_task(rollout.wire_task.row, "setup")
+    await rollout.runtime_slot().make_ready()
+    return Outcome("ok", "completed")
+
+
 async def _run_agent(rollout: MainSeat) -> None:
     """The rollout stage. Raises Halt if the agent stopped for any reason but being done."""
     plan = rollout.job.plan
@@ -296,6 +304,10 @@ def _complete(outcome: Outcome, rollout: MainSeat | None, teardown_s: float = 0.
     for part in rollout.parts:
         part.report(outcome)
     outcome.stop_detail = outcome.stop_detail and rollout.job.redact(outcome.stop_detail)
+    waited_s = 0.0
+    if waits := timing.sandbox_waits:
+        left = {stage: max(0.0, spent - waits.get(stage, 0.0)) for stage, spent in seconds.items()}
+        waited_s, seconds = sum(seconds.values()) - sum(left.values()), left
     agent_s = seconds.get("rollout", 0.0)
     model_s = min(timing.model_s, agent_s)
     replayed = history.earlier_calls and sum(
@@ -321,5 +333,6 @@ def _complete(outcome: Outcome, rollout: MainSeat | None, teardown_s: float = 0.
                 if use.turns and seat < 63
             ]
         ),
-        totals_of(outcome) if rollout.wire_task.rollout_index == WHOLE_GROUP else None,
+        totals_of(outcome) if rollout.wire_task.rollout_index == wire.WHOLE_GROUP else None,
+        waited_s,
     )

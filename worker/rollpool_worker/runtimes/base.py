@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -59,6 +60,10 @@ class LocalRuntime(Runtime):
     """Whether it tells users apart. Otherwise it has one, who owns every file."""
     programs: Mapping[str, Path] = {}
     """Installed agents, by name. A sandbox shows each read-only, under `AGENTS_INSIDE`."""
+    has_snapshots: ClassVar[bool] = False
+    """Whether it can `freeze` its files, and start from them."""
+    snapshot: Path | None = None
+    """What `freeze` has made of another sandbox, for this one to start from."""
 
     def __init__(self, node: SandboxNode) -> None:
         self.node, self.began = node, time.time()
@@ -136,20 +141,35 @@ class LocalRuntime(Runtime):
             if sandbox.network != "closed" and (sandbox.allow or sandbox.block):
                 await channel.ask("setenv", await self._gateway.open_proxy(Policy(sandbox)))
 
+    async def freeze(self, into: Path) -> int:
+        """Make its files a snapshot in `into`. Returns how many bytes of it lie elsewhere."""
+        raise NotImplementedError
+
+    async def halt(self) -> None:
+        """End the sandbox, and leave its files."""
+        if self._gateway is not None:
+            self._gateway.close()
+        if self._channel is not None:
+            self._channel.close()  # The init ends all its processes, and then itself.
+        if (launcher := self._launcher) is not None:
+            if not await launcher.exited(_EXIT_S if self._channel else 0):
+                kill_tree(launcher.pid)
+                await launcher.exited(_EXIT_S)
+            if launcher.returncode == 0:
+                leftovers.drop_undo(self.folder)  # It has cleared up after itself.
+
     async def stop(self) -> None:
         try:
-            if self._gateway is not None:
-                self._gateway.close()
-            if self._channel is not None:
-                self._channel.close()  # The init ends all its processes, and then itself.
-            if (launcher := self._launcher) is not None:
-                if not await launcher.exited(_EXIT_S if self._channel else 0):
-                    kill_tree(launcher.pid)
-                    await launcher.exited(_EXIT_S)
-                if launcher.returncode == 0:
-                    leftovers.drop_undo(self.folder)  # It has cleared up after itself.
+            await self.halt()
         finally:
             await asyncio.to_thread(leftovers.clear, self.folder)
+
+    async def copy(self, source: Path | str, target: Path) -> None:
+        """Copy a folder's files. They share their blocks, where the file system can do that."""
+        options = ["--reflink=auto"] if sys.platform == "linux" else []
+        command = ["cp", "-a", *options, f"{source}/.", str(target)]
+        if failure := await run_program(command, self.folder / "log"):
+            raise InfrastructureError(f"cannot copy {source}: {failure}")
 
     async def background(
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None

@@ -12,7 +12,6 @@ from itertools import filterfalse
 from pathlib import Path
 
 from rollpool_episode.api.runtime import Sandbox
-from rollpool_episode.errors import InfrastructureError
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.process.child import worker_owned
 from rollpool_worker.runtimes import hidden_files, portable_python
@@ -42,11 +41,12 @@ _OTHER_RUNTIMES = (
     "Or name another with --runtime or Agent(runtime=...): 'docker', 'apptainer', or "
     "'subprocess', which is no sandbox."
 )
+_overlays: dict[int, bool] = {}  # By the device of a layer: whether it can lie under an overlay.
 
 
 class Bubblewrap(LocalRuntime):
     name = "bubblewrap"
-    isolated = True
+    isolated = has_snapshots = True
     writable: tuple[str, ...] = ("/", "/dev/shm")
     hidden_packages: frozenset[str] = frozenset()
 
@@ -66,16 +66,16 @@ class Bubblewrap(LocalRuntime):
         self.check_mounts([*_shown_paths(), *sandbox.mounts])
 
     async def prepare(self, sandbox: Sandbox) -> None:
-        if (image := sandbox.image) is None:
-            return
-        self._python = await portable_python.provide(self.node)
-        if not self.node.images & {("overlay", image), ("copy", image)}:
-            # It takes a recent bwrap and kernel, and a TMPDIR that is not an overlay itself.
-            (trial := self.folder / "trial").mkdir()
-            command = [self._program, "--unshare-user", "--ro-bind", "/", "/"]
-            command += [*_overlay(image, trial, str(trial)), "true"]
-            failure = await run_program(command, self.folder / "log")
-            self.node.images.add(("copy" if failure else "overlay", image))
+        if sandbox.image is not None:
+            self._python = await portable_python.provide(self.node)
+
+    async def freeze(self, into: Path) -> int:
+        await self.halt()
+        part = "upper" if (self.folder / "upper").exists() else "root"
+        (self.folder / part).rename(into / part)
+        for link in filter(os.path.islink, () if self._has_image else _SYSTEM):
+            Path(f"{into / part}{link}").unlink(missing_ok=True)  # `bwrap` makes them again.
+        return 0
 
     def environment(self, sandbox: Sandbox) -> dict[str, str]:
         if sandbox.image is not None:
@@ -99,7 +99,9 @@ class Bubblewrap(LocalRuntime):
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
         (shm := self.folder / "shm").mkdir()
-        root, rest, init = await self._in_image(sandbox.image) if sandbox.image else self._on_host()
+        self._has_image = sandbox.image is not None
+        root = await self._root(sandbox.image)
+        rest, init = self._in_image(sandbox.image) if sandbox.image else self._on_host()
         shown = [] if sandbox.image else [*filterfalse(os.path.islink, _SYSTEM), *_shown_paths()]
         command = [
             *(self._program, *_ISOLATION),
@@ -114,22 +116,38 @@ class Bubblewrap(LocalRuntime):
         ]
         return self.spawn(command, {} if sandbox.image else python_environment())
 
-    def _on_host(self) -> tuple[list[str], list[str], list[str]]:
-        """The arguments for the root, for what is shown in it, and for the init."""
-        root = self.folder / "root"
-        for folder in (root / "workspace", root / "tmp", root / "home/agent"):
-            folder.mkdir(parents=True)
+    async def _root(self, image: str | None) -> list[str]:
+        """The arguments for a root that is private, and starts as the snapshot or the image."""
+        own, layers = self.folder / "root", [image] if image else []
+        if self.snapshot is not None and (self.snapshot / "upper").exists():
+            return _overlay([*layers, str(self.snapshot / "upper")], self.folder, "/")
+        if self.snapshot is not None:
+            layers = [str(self.snapshot / "root")]
+        if not layers:
+            for folder in (own / "workspace", own / "tmp", own / "home/agent"):
+                folder.mkdir(parents=True)
+        elif await self._can_overlay(layers[0]):
+            return _overlay(layers, self.folder, "/")
+        else:
+            await self.copy(layers[0], own)
+        return ["--bind", str(own), "/"]
+
+    async def _can_overlay(self, layer: str) -> bool:
+        """It takes a recent bwrap and kernel, and a TMPDIR that is not an overlay itself."""
+        if (device := os.stat(layer).st_dev) not in _overlays:
+            (trial := self.folder / "trial").mkdir()
+            command = [self._program, "--unshare-user", "--ro-bind", "/", "/"]
+            command += [*_overlay([layer], trial, str(trial)), "true"]
+            _overlays[device] = not await run_program(command, self.folder / "log")
+        return _overlays[device]
+
+    def _on_host(self) -> tuple[list[str], list[str]]:
+        """The arguments for what is shown in the root, and for the init."""
         init = ["--ro-bind", INIT_SCRIPT, "/.rollpool/sandbox_init.py", "--chdir", "/workspace"]
         init += [os.path.realpath(sys.executable), *PYTHON_FLAGS, "/.rollpool/sandbox_init.py"]
-        return ["--bind", str(root), "/"], _system_arguments(), init
+        return _system_arguments(), init
 
-    async def _in_image(self, image: str) -> tuple[list[str], list[str], list[str]]:
-        if ("overlay", image) in self.node.images:
-            root = _overlay(image, self.folder, "/")
-        else:
-            root = ["--bind", copy := str(self.folder / "root"), "/"]
-            if failure := await run_program(["cp", "-a", f"{image}/.", copy], self.folder / "log"):
-                raise InfrastructureError(f"cannot copy the root folder {image}: {failure}")
+    def _in_image(self, image: str) -> tuple[list[str], list[str]]:
         rest = ["--uid", "0", "--gid", "0", "--dir", "/tmp"]
         rest += [word for name in ROOTS_CAPABILITIES for word in ("--cap-add", name)]
         for path in "/etc/hosts", "/etc/resolv.conf":  # Images leave these to the container engine.
@@ -142,7 +160,7 @@ class Bubblewrap(LocalRuntime):
             "/",
             *portable_python.COMMAND,
         ]
-        return root, rest, init
+        return rest, init
 
 
 def confining(paths: list[str]) -> list[str]:
@@ -173,10 +191,11 @@ def _try_out(program: str) -> None:
         )
 
 
-def _overlay(image: str, folder: Path, target: str) -> list[str]:
+def _overlay(layers: list[str], folder: Path, target: str) -> list[str]:
     for part in "upper", "work":
         (folder / part).mkdir()
-    return ["--overlay-src", image, "--overlay", f"{folder}/upper", f"{folder}/work", target]
+    sources = [word for layer in layers for word in ("--overlay-src", layer)]
+    return [*sources, "--overlay", f"{folder}/upper", f"{folder}/work", target]
 
 
 @functools.cache

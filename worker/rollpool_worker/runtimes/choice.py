@@ -41,6 +41,13 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
             f"the task needs {'isolation' if sandbox.isolated else 'a network policy'}, which the "
             f"runtime {name!r} cannot give. Use the runtime 'bubblewrap', 'docker' or 'apptainer'."
         )
+    has_snapshots = isinstance(runtime, LocalRuntime) and runtime.has_snapshots
+    is_open = sandbox.network == "open" and not has_policy
+    if runtime.isolated and not has_snapshots and sandbox.prepare_network == "open" and not is_open:
+        raise UsageError(
+            f"the runtime {name!r} has no snapshots, so `prepare` runs in the agent's own sandbox, "
+            "and cannot have an open network. Leave out prepare_network, or use another runtime."
+        )
     runtime.check(sandbox)
     if isinstance(runtime, LocalRuntime) and runtime.is_on_node:
         if sandbox.own_loopback and runtime.shares_network(sandbox):

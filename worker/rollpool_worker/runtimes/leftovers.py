@@ -24,7 +24,7 @@ def sweep(node_folder: str, worker: str | None = None) -> None:
         clear(folder)
     for note in () if worker else list(Path(node_folder, CACHE).glob("*/undo")):
         clear(note.parent)
-    for claim in Path(node_folder, CLAIMS).glob(worker or "*"):
+    for claim in Path(node_folder, CLAIMS).glob(f"*/{worker or '*'}"):
         claim.unlink(missing_ok=True)
 
 

@@ -235,6 +235,13 @@ class SandboxInit:
         """End every process that was not there at the mark. Answers 1 if some will not go."""
         self.answer(number, value=not self.sweep(self.left_running()))
 
+    def do_cpu_time(self, number: int) -> None:
+        """Answers the milliseconds that all its processes have used, dead or alive."""
+        ended = os.times()
+        ticks = sum(process.ticks for process in descendants())
+        seconds = ticks / os.sysconf("SC_CLK_TCK") + ended.children_user + ended.children_system
+        self.answer(number, value=int(seconds * 1000) % (1 << 31))
+
     def do_reclaim(self, number: int) -> None:
         """Let writes clear obstacles. An agent must not escape its score by failing the grader."""
         self.reclaimed = True
@@ -436,6 +443,7 @@ class Descendant:
         fields = read_file(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
         self.pid, self.started_at, self.memory = pid, int(fields[19]), int(fields[21]) * _PAGE
         self.parent, self.group, self.session = map(int, fields[1:4])
+        self.ticks = sum(map(int, fields[11:15]))  # Of CPU, with those of its ended children.
         self.dead = fields[0] == b"Z" and fields[17] == b"1"
 
     def share_of_memory(self) -> int:

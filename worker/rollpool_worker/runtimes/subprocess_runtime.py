@@ -36,6 +36,7 @@ class Subprocess(LocalRuntime):
     """
 
     name = "subprocess"
+    has_snapshots = True
 
     def check(self, sandbox: Sandbox) -> None:
         if sandbox.image is not None:
@@ -61,7 +62,9 @@ class Subprocess(LocalRuntime):
                 self._path = Path(f"{self._path}-{secrets.token_hex(4)}")
             if not self._take():
                 raise InfrastructureError(f"another attempt or user holds {self._path}")
-        (self._path / ".tmp/home").mkdir(parents=True)
+        if self.snapshot is not None:
+            await self.copy(self.snapshot / "files", self._path)
+        (self._path / ".tmp/home").mkdir(parents=True, exist_ok=True)
         (self._path / ".tmp/.gitignore").write_text("*\n")
         command = [sys.executable, *PYTHON_FLAGS, INIT_SCRIPT]
         env = python_environment() | {_ATTEMPT_VARIABLE: self._token}
@@ -73,6 +76,10 @@ class Subprocess(LocalRuntime):
         if leftovers.holder(self._path) != self._token:
             raise InfrastructureError("a later attempt has taken over this rollout's folder")
         return await super().background(command, env=env)
+
+    async def freeze(self, into: Path) -> int:
+        await self.copy(self._path, into / "files")
+        return 0
 
     async def stop(self) -> None:
         if self._channel is not None and self._channel.closed:  # A killed init has ended nothing.

@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from rollpool_episode.api.decorators import Role, marked
 from rollpool_episode.api.episode import Episode
+from rollpool_episode.api.preparing import prepared_from
 from rollpool_episode.api.runtime import Runtime
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.api.task import Task
@@ -90,7 +91,8 @@ class TaskPlan:
         self.has_toolsets = cls.toolsets is not Task.toolsets
         hooks = filter(None, (self.setup, self.finalize, self.teardown))
         methods = *hooks, *self.rewards, *self.metrics, *self.stops
-        self.wants_runtime = any(method.wants_runtime for method in methods)
+        self.prepares = prepared_from(cls) is not None
+        self.wants_runtime = self.prepares or any(method.wants_runtime for method in methods)
 
     def solution(self) -> Method | None:
         """The `solution` method. It is inspected only now, so that a bad one cannot fail a run."""

@@ -15,12 +15,14 @@ _ADVICE: dict[Limit, str] = {
     "or remove any --concurrency that keeps the servers short of work.",
     "cache": "Room on the model servers is the limit, with {share} of rollout time spent waiting "
     "for it: add a server with --base-url, or give each a larger KV cache.",
+    "sandboxes": "Sandboxes are the limit, with {share} of rollout time spent waiting for a node's "
+    "memory or CPUs, or for a task to be prepared: add nodes, or have the tasks ask for less.",
     "held": "Model calls are held back for {share} of rollout time, by a request rate, a token "
     "budget or weight updates: raise --requests-per-minute, or shorten the updates.",
     "tools": "Tools and the agent's own work are the limit, with {share} of rollout time: add "
     "nodes if they compute, or remove any --concurrency if they wait.",
     "setup": "Setup and teardown are the limit, with {share} of rollout time: move shared work "
-    "to the taskset's toolsets, or to the task's image.",
+    "to the task's prepare, or to the taskset's toolsets.",
     "scoring": "Scoring is the limit, with {share} of rollout time: make the rewards quicker, "
     "or add nodes.",
     "queue": "Room on the workers is the limit, with {share} of rollout time spent in the queue: "
@@ -71,14 +73,14 @@ def diagnose(
             "for a group or a batch, raise max_staleness or any --concurrency."
         )
     else:
-        held, queued, paused = (
+        held, queued, paused, sandboxes = (
             sum(map(attrgetter(part), spans)) / total
-            for part in ("held_s", "cache_queue_s", "cache_held_s")
+            for part in ("held_s", "cache_queue_s", "cache_held_s", "sandbox_s")
         )
-        waits = {"held": held, "cache": queued + paused}
+        waits = {"held": held, "cache": queued + paused, "sandboxes": sandboxes}
         suspects = shares | waits
         suspects["model"] -= held + paused
-        suspects["queue"] -= queued
+        suspects["queue"] -= queued + sandboxes
         if whole:  # Until the first rollout begins, workers are starting, and are not full.
             begun = min(span.started_at for span in spans)
             suspects["queue"] -= sum(max(0, begun - span.queued_at) for span in spans) / total

@@ -125,13 +125,13 @@ class PoolHistory:
             self.note(rollout, "finished", digest.status)
         if rollout.worker and rollout.queued_at is not None:
             told_s = digest.setup_s + digest.model_s + digest.tools_s + digest.scoring_s
-            untold_s = now - rollout.since - told_s
+            untold_s = now - rollout.since - told_s - digest.sandbox_s
             rollout.span = WireSpan(
                 rollout.worker,
                 rollout.queued_at,
                 rollout.since,
                 now,
-                rollout.queue_s,
+                rollout.queue_s + digest.sandbox_s,
                 digest.setup_s,
                 digest.model_s,
                 digest.tools_s,
@@ -141,6 +141,7 @@ class PoolHistory:
                 digest.worker_busy,
                 rollout.cache_queue_s,
                 digest.cache_held_s,
+                rollout.sandbox_queue_s + digest.sandbox_s,
             )
         record = rollout.record = EndedRollout(
             run.name, task.id, task.group_id, rollout.attempts, rollout.steps, digest, rollout.span

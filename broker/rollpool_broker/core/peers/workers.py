@@ -4,6 +4,7 @@ from rollpool_broker.core.ledger import Ledger
 from rollpool_broker.core.peers import blame, clients, policies
 from rollpool_broker.core.scheduling import model_servers
 from rollpool_broker.core.scheduling.ordering import note_length
+from rollpool_broker.core.scheduling.sandbox_node import SandboxNode
 from rollpool_broker.core.state import LEASED, RELEASED, Job, Readiness, Worker
 from rollpool_protocol.errors import ProtocolError
 from rollpool_protocol.messages import wire
@@ -44,6 +45,7 @@ def on_hello(ledger: Ledger, peer: str, hello: wire.WorkerHello) -> None:
     for lease in worker.leases.values():
         lease.rollout.worker = worker.name  # A journal does not keep it.
         ledger.revoke(lease.rollout)
+        ledger.note_started(lease)  # It may have said so in vain.
         if lease.job.rate_limits is not None:
             lease.job.rate_limits.interrupt(lease.id)
 
@@ -78,6 +80,9 @@ def on_messages(ledger: Ledger, worker: Worker, messages: list[wire.Message]) ->
             case wire.Notice():
                 if job := ledger.jobs.get(message.job):
                     _notify(ledger, job, message.text, worker.name, message.logged)
+            case wire.Started():
+                if lease := worker.leases.get(message.lease):
+                    ledger.note_started(lease)
             case wire.FolderWanted():
                 if lease := worker.leases.get(message.lease):
                     clients.ask_for_folder(ledger, lease, message)
@@ -180,7 +185,8 @@ def _progress(ledger: Ledger, worker: Worker, progress: wire.Progress) -> None:
         if phase is _FINISHED and rollout.stage is LEASED:
             rollout.job.answered |= progress.digest.answered if progress.digest else 0
             ledger.finish(rollout, progress.digest)
-            if rollout.task.due and progress.digest and progress.digest.status == "ok":
+            is_played = rollout.task.due and rollout.task.rollout_index >= 0
+            if is_played and progress.digest and progress.digest.status == "ok":
                 note_length(rollout, progress.digest.tokens)
         else:
             ledger.history.interrupted(rollout, "returned", progress.reason)
@@ -211,6 +217,9 @@ def _loaded(
         job.crashes = 0
         if report.has_turns:
             job.workload.expect_turns()
+        if report.sandboxes is not None and worker.hello is not None:
+            ledger.sandbox_nodes.setdefault(worker.hello.node, SandboxNode(report.sandboxes))
+            job.has_sandboxes, job.stuck_at = True, -1
         if job.dispatch_from is None:
             job.dispatch_from = ledger.now + _EVEN_START_S
     else:

@@ -17,7 +17,12 @@ def demand(ledger: Ledger, workers: Sequence[WorkerStatus]) -> int:
         for job, count in waiting(ledger).items()
         if wants_workers(job) and job.unplaceable_since is None
     )
-    return max(workers_wanted(workers, queued), workers_for_resources(ledger))
+    for_sandboxes = (
+        math.ceil(len(workers) * (1 + len(job.queue) / max(job.running, 1)))
+        for job in ledger.backlog.values()
+        if job.lacks_nodes and job.queue and wants_workers(job)
+    )
+    return max(workers_wanted(workers, queued), workers_for_resources(ledger), *for_sandboxes)
 
 
 def workers_wanted(workers: Sequence[WorkerStatus], queued: int) -> int:

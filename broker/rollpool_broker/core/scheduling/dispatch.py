@@ -6,7 +6,7 @@ from itertools import islice
 
 from rollpool_broker.core.admission.caches import Episode
 from rollpool_broker.core.ledger import Ledger
-from rollpool_broker.core.scheduling import model_servers
+from rollpool_broker.core.scheduling import model_servers, sandboxes
 from rollpool_broker.core.scheduling.node_matching import lacks_body, places, places_on, suits
 from rollpool_broker.core.scheduling.ordering import sort_queue
 from rollpool_broker.core.state import Job, Readiness, Worker
@@ -34,6 +34,8 @@ def _fill_workers(ledger: Ledger) -> None:
     """Each free slot goes to the job that is furthest below its share, so none starves."""
     jobs: list[Job] = []
     for id, job in list(ledger.backlog.items()):
+        if job.stuck_at == ledger.sandbox_changes:
+            continue
         job.blocked = False
         if not job.queue:
             del ledger.backlog[id]
@@ -50,6 +52,12 @@ def _fill_workers(ledger: Ledger) -> None:
     last, free = None, None
     while jobs:
         job = jobs[0] if len(jobs) == 1 else min(jobs, key=_share)
+        if job.has_sandboxes:
+            last = None
+            if not (_start_sandbox(ledger, job) and job.queue):
+                job.stuck_at = ledger.sandbox_changes
+                jobs.remove(job)
+            continue
         count, episode = _admissible(ledger, job, len(job.queue) if len(jobs) == 1 else 1)
         if job.spec.requires is None or not job.spec.requires.resources or not count:
             workers = ledger.worker_index.take(job.spec.id, count)
@@ -62,6 +70,22 @@ def _fill_workers(ledger: Ledger) -> None:
             ledger.assign(rollout, worker, episode)
         if not (workers and job.queue):
             jobs.remove(job)
+
+
+def _start_sandbox(ledger: Ledger, job: Job, only_preparing: bool = False) -> bool:
+    """Lease one rollout of a job that has sandboxes. Returns whether there was one to lease."""
+    if (choice := sandboxes.choose(ledger, job, only_preparing)) is None:
+        return False
+    rollout, nodes = choice
+    job.queue.move_to_end(rollout.serial, last=False)
+    count, episode = _admissible(ledger, job, 1)
+    if not count:
+        return _start_sandbox(ledger, job, only_preparing=True)
+    node_of = partial(sandboxes.node_of, ledger)
+    workers = ledger.worker_index.take(job.spec.id, 1, lambda worker: node_of(worker) in nodes)
+    for worker in workers:
+        ledger.assign(rollout, worker, episode)
+    return bool(workers)
 
 
 def _admissible(ledger: Ledger, job: Job, most: int) -> tuple[int, Episode | None]:

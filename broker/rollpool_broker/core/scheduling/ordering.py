@@ -7,6 +7,7 @@ order never crosses a batch, and so does not change which episodes are trained o
 import math
 
 from rollpool_broker.core.state import Job, Rollout
+from rollpool_protocol.messages import wire
 
 _SORTED_PER_S = 100_000  # Sorting is put off so as to stay within this many rollouts a second.
 
@@ -32,8 +33,10 @@ def sort_queue(job: Job, now: float) -> None:
 
 def _urgency(rollout: Rollout) -> tuple[float, float]:
     job, task = rollout.job, rollout.task
-    if rollout.attempts or task.rollout_index < 0:
+    if rollout.attempts or task.rollout_index == wire.WHOLE_GROUP:
         return -math.inf, 0
+    if task.rollout_index == wire.PREPARATION:
+        return math.inf, 0
     seen = job.group_lengths.get(task.group_id, [])
     if not (seen or task.expected_tokens or task.rollout_index):
         return task.due, -math.inf  # One of each unknown group goes first, to show its length.

@@ -1,7 +1,7 @@
 """The tools of the `bash` harness: a shell and a file editor in the rollout's runtime."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 
@@ -37,7 +37,7 @@ class BashHarness(Toolset):
         if "\0" in command:
             raise ValueError("a command cannot hold a NUL character")
         output = Excerpt(_SHOWN_BYTES, _SHOWN_BYTES)
-        async with terminal.turn:
+        async with terminal.turn, cast(Any, runtime)._rollpool_foreground():
             ending = await terminal.shell.run(runtime, command, timeout, output)
         text = output.text()
         if ending and text and not text.endswith("\n"):

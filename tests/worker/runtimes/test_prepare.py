@@ -1,0 +1,213 @@
+"""`Task.prepare`: it runs once for a node, and every sandbox starts from its frozen files."""
+
+import asyncio
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+import rollpool as rp
+from rollpool_worker.runtimes.node_cache import cached
+from rollpool_worker.runtimes.node_files import SandboxNode
+from support.holding import hold
+from support.processes import wait_until
+from support.quiz import Question, play
+from support.sandboxes import Sleeper, Workshop, in_turn, results, sh
+
+pytestmark = pytest.mark.slow
+
+
+class Prepared(Question):
+    log: str  # A file of the test's, with a line for each run of `prepare`.
+    repo: str = "first"
+    line: str = "true"
+
+    @rp.depends_on("log", "repo", "line")
+    async def prepare(self, runtime: rp.Runtime):
+        with open(self.log, "a") as log:
+            print(self.repo, os.getpid(), file=log)
+        await runtime.write("src/name", self.repo)
+        await runtime.write("src/gone", "")
+        await runtime.run(["bash", "-c", self.line], check=True)
+
+    async def setup(self, runtime: rp.Runtime):
+        await runtime.run(["sh", "-c", "echo ' set up' >>src/name"], check=True)
+
+    async def finalize(self, runtime: rp.Runtime, trace: rp.Trace):
+        fresh = await runtime.fresh()
+        trace.fields["fresh"] = (await fresh.run(["cat", "src/name", "src/gone"])).stdout
+
+
+class Repos(Workshop):
+    log: str
+
+    def load(self):
+        return [Prepared(log=self.log, repo=f"repo{number}") for number in range(self.size)]
+
+
+class Log:
+    def __init__(self, path):
+        self.path = str(path)
+        path.touch()
+
+    def lines(self):
+        return [line.split() for line in Path(self.path).read_text().splitlines()]
+
+    def repos(self):
+        return sorted(repo for repo, _ in self.lines())
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "log")
+
+
+def test_tasks_share_one_run_of_prepare_and_each_rollout_has_its_own_copy(anywhere, model, log):
+    model.script, sleeper = in_turn(sh("cat src/name && rm src/gone && echo >src/name")), Sleeper()
+    tasks = [
+        Prepared(prompt=f"question {number}", log=log.path, repo=repo, line=sleeper.daemon)
+        for number, repo in enumerate(["first", "second"] * 2)
+    ]
+    agent = model.agent(**anywhere())
+    futures = [anywhere.pool.submit(Workshop(), task, agent) for task in tasks]
+    for task, future in zip(tasks, futures, strict=True):
+        trace = future.result(120)
+        [seen] = results(trace)
+        assert (seen["exit_code"], seen["stdout"]) == (0, f"{task.repo} set up\n")
+        assert trace.fields["fresh"] == task.repo
+    assert log.repos() == ["first", "second"]
+    assert not sleeper.processes()
+
+
+def test_a_snapshot_has_what_was_changed_outside_the_working_folder(isolating, model, log):
+    model.script = in_turn(sh("cat /tmp/made ~/made /made; ls /etc/debian_version 2>/dev/null"))
+    line = "echo 1 >/tmp/made; echo 2 >~/made; echo 3 >/made; rm -f /etc/debian_version"
+    trace = play(
+        isolating.pool, model.agent(**isolating()), Prepared(log=log.path, line=line), Workshop()
+    )
+    assert results(trace)[0]["stdout"] == "1\n2\n3\n"
+
+
+def test_the_network_can_be_open_for_prepare_alone(isolating, model, log):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        line = f"exec 3<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        model.script, task = in_turn(sh(line)), Prepared(log=log.path, line=line)
+        closed = play(isolating.pool, model.agent(**isolating()), task, Workshop())
+        agent = model.agent(**isolating(prepare_network="open"))
+        trace = play(isolating.pool, agent, task, Workshop())
+    assert closed.error.kind == "task"
+    assert "refused" in results(trace)[0]["stderr"]
+
+
+class Careless(Prepared):
+    @rp.depends_on("repo")
+    def prepare(self, runtime: rp.Runtime):
+        runtime.write("answer", self.answer)
+
+
+class Misspelt(Prepared):
+    @rp.depends_on("rpeo")
+    async def prepare(self, runtime: rp.Runtime): ...
+
+
+class HasAHelper(Question):
+    def prepare(self, text):
+        raise AssertionError("it is no hook")
+
+
+def test_prepare_cannot_read_a_field_that_its_snapshot_is_not_keyed_by(pool, model, log):
+    error = play(pool, model.agent(), Careless(log=log.path)).error
+    assert error.message == "prepare reads the field 'answer'. Name it in @rp.depends_on."
+    with pytest.raises(rp.UsageError, match="depends on 'rpeo', which is no field"):
+        play(pool, model.agent(), Misspelt(log=log.path))
+    assert play(pool, model.agent(), HasAHelper()).reward == 1
+
+
+def test_a_snapshot_is_not_used_for_other_code(pool, model, log):
+    def version(text):
+        class Edited(Prepared):
+            async def prepare(self, runtime: rp.Runtime):
+                await runtime.write("src/name", text)
+
+        return play(pool, model.agent(), Edited(log=log.path)).fields["fresh"]
+
+    assert [version("old"), version("new")] == ["old", "new"]
+
+
+def test_a_failure_is_the_tasks_error_and_is_not_kept(pool, model, log, tmp_path):
+    task = Prepared(log=log.path, line=f"cat {tmp_path}/mended")
+    futures = [pool.submit(Workshop(), task, model.agent()) for _ in range(4)]
+    for error in (future.result(60).error for future in futures):
+        assert error.kind == "task" and "mended: No such file" in error.message
+    (tmp_path / "mended").touch()
+    assert play(pool, model.agent(), task, Workshop()).reward == 1
+
+
+def test_a_snapshot_outlives_its_worker_and_half_of_one_does_not(model, cluster, log, tmp_path):
+    gate = hold(model)
+    line = f"echo x >>src/name; until test -e {tmp_path}/go; do sleep 0.02; done"
+    cluster.broker()
+    cluster.node()
+    with rp.Pool.connect(cluster.address) as pool:
+        future = pool.submit(Workshop(), Prepared(log=log.path, line=line), model.agent())
+        os.kill(int(wait_until(log.lines)[0][1]), signal.SIGKILL)
+        wait_until(lambda: len(log.lines()) == 2)
+        (tmp_path / "go").touch()
+        wait_until(lambda: gate.waiting)
+        os.kill(int(log.lines()[1][1]), signal.SIGKILL)
+        gate.open()
+        trace = future.result(60)
+    assert (trace.attempts, trace.fields["fresh"], len(log.lines())) == (3, "firstx\n", 2)
+
+
+def test_a_tasks_rollouts_go_to_the_node_that_has_it(model, cluster, log):
+    cluster.broker()
+    cluster.node()
+    cluster.node()
+    cluster.workers(2)
+    with rp.Pool.connect(cluster.address) as pool:
+        for _ in range(4):
+            task = Prepared(log=log.path, line="sleep 1")
+            assert play(pool, model.agent(), task, Workshop()).reward == 1
+    assert log.repos() == ["first"]
+
+
+def test_the_next_groups_are_prepared_while_the_trainer_steps(model, log):
+    settings = {"groups": 2, "group_size": 2, "max_staleness": 0, "keep": None, "shuffle": False}
+    with rp.Pool(workers=1) as pool:
+        batches = pool.batches(Repos(log=log.path, size=6), model.agent(), **settings)
+        next(batches)
+        wait_until(lambda: len(log.lines()) == 4, "the second batch's tasks")
+        assert len(model.requests) == pool.status()["finished"] == 4
+        with pool.updating(version=1):
+            pass
+        assert {trace.task["repo"] for trace in next(batches).traces} == {"repo2", "repo3"}
+        batches.close()
+    assert log.repos()[:4] == ["repo0", "repo1", "repo2", "repo3"]
+    assert len(set(log.repos())) == len(log.repos())
+
+
+async def test_the_cache_drops_what_was_used_longest_ago_and_never_what_is_in_use(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ROLLPOOL_CACHE_SIZE", "350kB")
+    one, other, made = SandboxNode(tmp_path, "one"), SandboxNode(tmp_path, "other"), []
+
+    async def use(node, key):
+        async def make(into):
+            made.append(key)
+            await asyncio.sleep(0)
+            return 100_000
+
+        async with cached(node, key, make) as entry:
+            os.utime(entry, (len(made), len(made)))
+
+    await asyncio.gather(use(one, "held"), use(other, "held"))
+    async with cached(one, "held", None) as held:
+        os.utime(held, (0, 0))
+        for key in "abcd":
+            await use(other, key)
+    assert made == ["held", *"abcd"]
+    assert sorted(path.name for path in held.parent.iterdir()) == ["c", "d", "held"]
