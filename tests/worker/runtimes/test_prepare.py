@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import rollpool as rp
 from rollpool_worker.runtimes.node_cache import cached
 from rollpool_worker.runtimes.node_files import SandboxNode
+from support.containers import IMAGE
 from support.holding import hold
 from support.processes import wait_until
 from support.quiz import Question, play
@@ -82,12 +84,26 @@ def test_tasks_share_one_run_of_prepare_and_each_rollout_has_its_own_copy(anywhe
 
 
 def test_a_snapshot_has_what_was_changed_outside_the_working_folder(isolating, model, log):
-    model.script = in_turn(sh("cat /tmp/made ~/made /made; ls /etc/debian_version 2>/dev/null"))
-    line = "echo 1 >/tmp/made; echo 2 >~/made; echo 3 >/made; rm -f /etc/debian_version"
+    model.script = in_turn(sh("cat /tmp/made ~/kept /made; ls /etc/debian_version 2>/dev/null"))
+    line = "echo 1 >/tmp/made; echo 2 >~/kept; echo 3 >/made; rm -f /etc/debian_version"
     trace = play(
         isolating.pool, model.agent(**isolating()), Prepared(log=log.path, line=line), Workshop()
     )
     assert results(trace)[0]["stdout"] == "1\n2\n3\n"
+
+
+@pytest.mark.heavy
+def test_a_snapshots_image_goes_with_its_node(podman, model, log, monkeypatch):
+    def snapshots():
+        return subprocess.getoutput("podman images").count("rollpool-snapshot")
+
+    for name, value in podman.items():
+        monkeypatch.setenv(name, value)
+    agent, before = model.agent(runtime="docker", sandbox=rp.Sandbox(image=IMAGE)), snapshots()
+    with rp.Pool(workers=1) as pool:
+        assert play(pool, agent, Prepared(log=log.path)).reward == 1
+        assert snapshots() == before + 1
+    assert snapshots() == before
 
 
 def test_the_network_can_be_open_for_prepare_alone(isolating, model, log):

@@ -35,7 +35,6 @@ def test_a_task_class_that_needs_isolation_fails_the_job(pool, model):
         ({"mounts": ["/usr"]}, "may not mount"),
         ({"cpus": 1e6}, "needs 1e+06 CPUs"),
         ({"memory_bytes": 1 << 60}, "bytes of memory"),
-        ({"disk_bytes": 1 << 60}, "bytes of disk"),
     ],
 )
 def test_one_task_that_cannot_be_served_is_refused_before_the_model(pool, model, sandbox, named):

@@ -28,7 +28,7 @@ _TRANSPORT = re.compile(r"[a-z-]+://|(docker-archive|docker-daemon|oci-archive|o
 
 class Apptainer(LocalRuntime):
     name = "apptainer"
-    isolated = True
+    isolated = has_snapshots = True
     writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
@@ -78,6 +78,7 @@ class Apptainer(LocalRuntime):
             *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd,home,tmp", "--cwd=/"),
             *([] if os.geteuid() else [f"--add-caps={','.join(ROOTS_CAPABILITIES)}"]),
             *([] if self.shares_network(sandbox) else ["--net", "--network=none"]),
+            *([f"--overlay={self.snapshot}/overlay:ro"] if self.snapshot else []),
             *(f"--overlay={self.folder}/overlay", f"--workdir={self.folder}/scratch"),
             "--hostname=sandbox",
             f"--bind={self._python}:{portable_python.INSIDE}:ro",
@@ -88,6 +89,11 @@ class Apptainer(LocalRuntime):
         # None of the worker's variables: APPTAINER_BIND and its like would widen the sandbox.
         env = {"PATH": os.environ.get("PATH", os.defpath), "APPTAINER_CONFIGDIR": str(self.folder)}
         return self.spawn(command, env, str(self.folder))
+
+    async def freeze(self, into: Path) -> int:
+        await self.halt()
+        (self.folder / "overlay").rename(into / "overlay")
+        return 0
 
 
 def _config_in(layout: Path) -> ImageConfig:

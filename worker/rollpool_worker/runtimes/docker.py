@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from pathlib import Path
 
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_protocol.errors import UsageError
@@ -16,7 +17,7 @@ _INIT_BYTES = 32 << 20
 
 class Docker(LocalRuntime):
     name = "docker"
-    isolated = has_users = True
+    isolated = has_users = has_snapshots = True
     writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
 
     def check(self, sandbox: Sandbox) -> None:
@@ -33,7 +34,8 @@ class Docker(LocalRuntime):
         self.image = await self._engine.pull(image, self.folder / "log")
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
-        container = f"rollpool-{self.folder.name}"
+        self._container = container = f"rollpool-{self.folder.name}"
+        image = (self.snapshot / "image").read_text() if self.snapshot else str(sandbox.image)
         (socket_folder := self.folder / "link").mkdir()
         socket_folder.chmod(0o755)
         is_open = sandbox.network == "open" and not (sandbox.allow or sandbox.block)
@@ -57,11 +59,7 @@ class Docker(LocalRuntime):
             *(f"--volume={source}:{inside}:ro" for inside, source in mounts.items()),
             *(f"--volume={source}:{inside}:ro" for source, inside in self.program_mounts()),
             *(f"--volume={path}:{path}:ro" for path in sandbox.mounts),
-            *(
-                f"--entrypoint={portable_python.COMMAND[0]}",
-                str(sandbox.image),
-                *portable_python.COMMAND[1:],
-            ),
+            *(f"--entrypoint={portable_python.COMMAND[0]}", image, *portable_python.COMMAND[1:]),
             f"{_SOCKET_FOLDER}/socket",
         ]
         undo = [self._engine.program, "rm", "--force", "--volumes", container]
@@ -79,6 +77,15 @@ class Docker(LocalRuntime):
             listener.setblocking(False)
             self.spawn(command, env).close()
             return await self._accept(listener)
+
+    async def freeze(self, into: Path) -> int:
+        image, engine = f"localhost/rollpool-snapshot:{into.name}", self._engine
+        (into / "image").write_text(image)
+        leftovers.note_undo(into, [engine.program, "rmi", image])
+        commit = "commit", "--pause=false", self._container, image  # Only the init still runs.
+        await engine.do("keep the prepared files", self.folder / "log", *commit)
+        size = "container", "inspect", "--size", "--format={{.SizeRw}}", self._container
+        return int(await engine.query(*size) or 0)
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
         assert self._launcher is not None

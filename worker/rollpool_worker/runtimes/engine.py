@@ -45,9 +45,9 @@ class Engine:
 
     async def identify(self) -> None:
         if not self.kind:
-            kind = (await self._query("--version")).lower().partition(" ")[0]
+            kind = (await self.query("--version")).lower().partition(" ")[0]
             if kind == "podman":  # Without root, it fails on a limit that it was not delegated.
-                found = await self._query("info", "--format={{json .Host.CgroupControllers}}")
+                found = await self.query("info", "--format={{json .Host.CgroupControllers}}")
                 self.controllers = json.loads(found or "null") or []
             self.kind = kind if kind in ("podman", "buildah") else "docker"
 
@@ -77,13 +77,13 @@ class Engine:
 
     async def _look(self, image: str) -> ImageConfig | None:
         await self.identify()
-        if not (text := await self._query("inspect", "--type=image", image)):
+        if not (text := await self.query("inspect", "--type=image", image)):
             return None
         found: Any = json.loads(text)
         config = found["OCIv1"]["config"] if self.kind == "buildah" else found[0].get("Config")
         return msgspec.convert(config or {}, ImageConfig)
 
-    async def _query(self, *arguments: str) -> str:
+    async def query(self, *arguments: str) -> str:
         """What the program prints, or "" if it fails."""
 
         @worker_owned()

@@ -33,7 +33,7 @@ class SandboxNode:
 
     @property
     def can_start(self) -> bool:
-        return len(self.starting) < 2 * self.offer.cpus
+        return len(self.starting) < 2 * max(1, self.offer.cpus)
 
     def can_prepare(self, key: bytes) -> bool:
         return len(self.preparing) < max(2, self.offer.cpus) and not self.is_preparing(key)
