@@ -82,6 +82,7 @@ class SimClient(Peer):
             rows.append(self.oracle.invent(id))
         self.oracle.script(rows[-1], f"submitted by {self.id}")
         task = wire.WireTask(id, 0, self.job, rows[-1], id, 0, 0, due=ord(id[-1]) % 3)
+        task.needs = wire.SandboxNeeds(b"k" * (ord(id[-1]) % 4), ord(id[-1]) % 5)
         self.held[id] = Entry(task, self.on_done, cursor and ("cursor", cursor))
         self.core.submit(self.held[id])
 

@@ -53,6 +53,10 @@ def check_ledger(ledger):
     assert ledger.quarantined.keys() <= ledger.workers.keys()
     assert ledger.settled.keys() <= ledger.workers.keys()
     assert all(peer in ledger.workers or peer in ledger.clients for peer in ledger.missing_peers)
+    for node in ledger.sandbox_nodes.values():
+        here = {id: lease for id, lease in leases.items() if lease.node is node}
+        assert node.memory_used == sum(lease.needs.memory_bytes for lease in here.values())
+        assert node.starting.keys() | node.preparing.keys() <= here.keys()
     check_caches(
         ledger.scheduler, [e for lease in leases.values() for e in lease.episodes.values()]
     )

@@ -38,7 +38,8 @@ class SimWorker(Peer):
                 self.core.report_job(wire.JobFailed(id, "broken"))
             else:
                 self.jobs[id] = job
-                self.core.report_job(wire.JobReady(id))
+                offer = wire.SandboxOffer(1, 12) if id % 3 == 0 else None
+                self.core.report_job(wire.JobReady(id, sandboxes=offer))
         for lease, (attempt, play) in list(self.plays.items()):
             hand_back = self.revoked.get(lease)
             if self.hand_back_at is not None and world.now >= self.hand_back_at:
@@ -65,6 +66,7 @@ class SimWorker(Peer):
         script = oracle.script(row, f"started by {self.id} as {attempt.lease}")
         past = [type(event) for event in decode_log(assign.history)]
         gate, weights = core.gate(job.run_name), self.world.weights[job.run_name]
+        core.report_started(attempt)
         for turn in range(past.count(Node), script.turns):
             answers = []
             if job.allowance is not None:
