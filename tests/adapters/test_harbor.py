@@ -10,8 +10,7 @@ from environments_kit import TOOLS, kill_worker_at_turn, python_of
 
 import rollpool as rp
 from rollpool.adapters.harbor import Harbor
-from rollpool.adapters.harbor.files import Dockerfile, Files
-from rollpool.adapters.harbor.trial import _run_step, reward_files
+from rollpool.adapters.harbor.container import Container
 from rollpool.serving.catalogue import Catalogue
 from rollpool_episode.api.runtime import Result
 from support.agents import steps
@@ -120,17 +119,15 @@ def submit(pool, model, folder, root, **settings):
     [
         (IMAGE + "gpus = 1", {}, "environment.gpus"),
         (IMAGE + 'os = "Windows"', {}, "environment.os"),
-        (IMAGE + '[[steps]]\nname = "one"', {}, "steps"),
-        (IMAGE + '[agent]\nuser = "me"', {}, "agent.user"),
         (IMAGE + '[agent]\nnetwork_mode = "no-network"', {}, "network_mode that differs"),
-        (IMAGE + '[verifier]\nenvironment_mode = "separate"', {}, "separate verifier"),
+        (IMAGE + '[[verifier.collect]]\ncommand = "a"\nservice = "db"', {}, "service 'db'"),
         (IMAGE + 'env = { KEY = "${MY_KEY}" }', {}, r"\$MY_KEY.*pass_env"),
         (IMAGE + 'mcp_servers = [{name = "a", url = "http://db:1/sse"}]', {}, "MCP server 'a'"),
-        (IMAGE + 'mcp_servers = [{name = "a", url = "http://127.0.0.1/sse"}]', {}, "own network"),
+        (IMAGE + 'mcp_servers = [{name = "a", url = "http://10.0.0.1/sse"}]', {}, "own network"),
         ('schema_version = "2.0"\n' + IMAGE, {}, "schema_version 2.0"),
         ('[environment]\ndocker_image = "/srv/root"', {}, "no registry's"),
-        ("", {"environment/Dockerfile": "FROM a"}, "a build"),
-        (IMAGE, {"environment/Dockerfile": "FROM a\nENTRYPOINT run"}, "ENTRYPOINT"),
+        ('[environment]\ndocker_image = "dir:/srv/root"', {}, "no registry's"),
+        (IMAGE + '[verifier.environment]\ndocker_image = "/srv/root"', {}, "no registry's"),
         (IMAGE, {"environment/docker-compose.yaml": ""}, "docker-compose.yaml"),
     ],
 )
@@ -181,8 +178,21 @@ async def test_an_http_caller_cannot_write_a_task_that_reads_the_workers_variabl
     ids=["text", "both", "rewardkit", "neither"],
 )
 def test_a_reward_file_that_the_tests_never_name_does_not_come_first(tmp_path, script, first):
-    tests = Files.read(write_task(tmp_path, files={"tests/test.sh": script})).tests
-    assert reward_files(tests)[0] == f"/logs/verifier/{first}"
+    (task,) = Harbor(path=write_task(tmp_path, files={"tests/test.sh": script})).load()
+    assert task.steps[0].verifier.prefers_text == (first == "reward.txt")
+
+
+def test_a_link_within_the_task_is_followed(tmp_path):
+    write_task(tmp_path, files={"shared/data": "both use it"})
+    (tmp_path / "tests/linked").symlink_to("../shared")
+    (task,) = Harbor(path=tmp_path).load()
+    assert dict(task.steps[0].verifier.tests[0].contents())["linked/data"] == b"both use it"
+
+
+def test_only_the_compose_file_that_harbor_reads_is_refused(tmp_path):
+    files = {"environment/Dockerfile": "FROM a", "environment/docker-compose.yml": ""}
+    (task,) = Harbor(path=write_task(tmp_path, "", files)).load()
+    assert task.sandbox.build == rp.Folder(tmp_path / "environment")
 
 
 def test_links_that_lead_in_a_circle_give_each_task_once(tmp_path):
@@ -200,15 +210,7 @@ async def test_a_step_that_hangs_is_a_fault_only_if_the_sandbox_has_stalled(stal
         return Result(137, "", "", timed_out=True)
 
     with pytest.raises(rp.InfrastructureError if stalled else rp.UsageError, match="'true'"):
-        await _run_step(SimpleNamespace(run=run, read=read), "true")
-
-
-def test_a_dockerfiles_last_stage_gives_the_folder_and_variables():
-    built = Dockerfile.read(
-        "FROM a AS base\nENV A=1 \\\n  B='x y'\nWORKDIR /srv\nFROM b\nUSER me\n"
-        "FROM base\n# USER me\nRUN cat <<EOF\nUSER me\nEOF\nENV C ${A}2\nWORKDIR app$A\n"
-    )
-    assert built == Dockerfile("/srv/app1", {"A": "1", "B": "x y", "C": "12"})
+        await Container(SimpleNamespace(run=run, read=read)).shell("true")
 
 
 @pytest.mark.heavy
@@ -227,16 +229,16 @@ def test_folders_are_read_as_harbor_reads_them(tmp_path):
     command = [python_of("harbor"), "-W", "ignore", "-c", AS_HARBOR_READS, *folders]
     expected = json.loads(subprocess.check_output(command, timeout=100))
     modes = {"open": "public", "closed": "no-network", None: "allowlist"}
-    for task, folder, theirs in zip(Harbor(path=tmp_path).load(), folders, expected, strict=True):
-        box, tests = task.sandbox, Files.read(folder).tests
+    for task, theirs in zip(Harbor(path=tmp_path).load(), expected, strict=True):
+        box, verifier = task.sandbox, task.steps[0].verifier
         assert theirs == [
             *(task.id, task.prompt, box.image, box.cpus, box.memory_bytes, box.disk_bytes),
             *(modes[box.network], list(box.allow)),
-            *(task.timeouts["setup"], task.timeouts.get("rollout"), task.test_s),
-            *(task.workdir, task.env, task.verifier_env, task.metadata),
+            *(task.timeouts["setup"], task.timeouts.get("rollout"), verifier.timeout_s),
+            *(task.workdir, task.env, verifier.env, task.metadata),
             task.healthcheck and task.healthcheck.model_dump(),
             [[s.name, s.transport, s.url, s.command, s.args] for s in task.mcp_servers],
-            sorted(name for name, file in tests.items() if file.data is not None),
+            sorted(name for name, _ in verifier.tests[0].contents()),
         ]
 
 
@@ -336,17 +338,6 @@ def test_tests_that_overrun_score_zero(pool, root, model, tmp_path):
     folder = write_task(tmp_path, toml, {"tests/test.sh": "sleep 600"})
     trace = submit(pool, model, folder, root).result(240)
     assert (trace.reward, trace.metrics) == (0, {"tests_timed_out": 1})
-
-
-@pytest.mark.heavy
-def test_a_task_that_changed_after_it_was_read_is_not_graded(pool, root, model, tmp_path):
-    taskset = Harbor(path=write_task(tmp_path), image=root)
-    (task,) = taskset.load()
-    (tmp_path / "tests/test.sh").write_text("other")
-    trace = pool.submit(taskset, task, model.agent(harness="bash", runtime="bubblewrap")).result(
-        240
-    )
-    assert "differs from what the client read" in trace.error.message and not model.requests
 
 
 @pytest.mark.heavy

@@ -82,11 +82,17 @@ class Folder:
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
 
+    def _follows(self, link: Path) -> bool:
+        """Whether to take what a link leads to, in place of the link."""
+        return False
+
     def _walk(self, folder: Path) -> "Iterator[_Entry]":
         for path in sorted(folder.iterdir()):
             about, name = path.lstat(), path.relative_to(self._path).as_posix()
             if self._ignore and self._ignore(name + "/" * stat.S_ISDIR(about.st_mode)):
                 continue
+            if stat.S_ISLNK(about.st_mode) and self._follows(path):
+                about = path.stat()
             member = tarfile.TarInfo(name)
             member.mtime, member.mode = _MTIME, 0o755 if about.st_mode & 0o100 else 0o644
             if stat.S_ISREG(about.st_mode):

@@ -63,7 +63,8 @@ def sandbox_needs(task: Task, row: bytes, agent: Agent) -> wire.SandboxNeeds:
     if not (prepares or task.sandbox or agent.sandbox):
         return wire.NO_NEEDS
     sandbox, key = overridden(task.sandbox, agent.sandbox), b""
-    if prepares or sandbox.image:
+    if prepares or sandbox.image or sandbox.build:
         parts = [cls.__name__.encode(), inputs_of(cls, row)] if prepares else []
-        key = hashlib.sha256(b"\0".join([str(sandbox.image).encode(), *parts])).digest()[:12]
+        image = str(sandbox.image or sandbox.build)
+        key = hashlib.sha256(b"\0".join([image.encode(), *parts])).digest()[:12]
     return wire.SandboxNeeds(key, min(sandbox.memory_bytes or 0, 1 << 60))

@@ -12,6 +12,7 @@ from pydantic import (
     model_serializer,
 )
 
+from rollpool_episode.api.folder import Folder
 from rollpool_episode.api.models import SettingsModel
 from rollpool_episode.api.settings import Count
 
@@ -26,6 +27,8 @@ class Sandbox(SettingsModel):
 
     isolated: bool = False
     image: str | None = None
+    build: Folder | None = None
+    """A folder with a Dockerfile, which is built on each node if there is no `image`."""
     cpus: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     memory_bytes: Count | None = None
     disk_bytes: Count | None = None
@@ -73,6 +76,8 @@ class Sandbox(SettingsModel):
 
 def overridden(task: Sandbox | None, agent: Sandbox | None) -> Sandbox:
     changes = {name: getattr(agent, name) for name in agent.model_fields_set} if agent else {}
+    if changes.get("build"):
+        changes.setdefault("image", None)
     return (task or Sandbox()).model_copy(update=changes)
 
 

@@ -4,22 +4,24 @@ import ipaddress
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from rollpool_episode.api.mcp_server import LOOPBACK
 from rollpool_episode.api.settings import Count, Seconds
 
 _NEWEST_SCHEMA = [1, 4]
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 Mode = Literal["public", "no-network", "allowlist"]
+User = Annotated[str, Field(coerce_numbers_to_str=True)] | None
 
 
 class Phase(BaseModel):
     """The keys that the tables `agent`, `verifier` and `environment` share."""
 
-    user: str | int | None = None
+    user: User = None
     network_mode: Mode | None = None
     allowed_hosts: list[str] = []
 
@@ -32,14 +34,6 @@ class Phase(BaseModel):
 
 class Agent(Phase):
     timeout_sec: Seconds | None = None
-
-
-class Verifier(Phase):
-    timeout_sec: Seconds = 600
-    env: dict[str, str] = {}
-    environment_mode: Literal["shared", "separate"] | None = None
-    environment: dict[str, Any] | None = None
-    collect: list[Any] = []
 
 
 class Healthcheck(BaseModel):
@@ -97,6 +91,27 @@ class Environment(Phase):
         return older | table
 
 
+class Collect(BaseModel):
+    """A command that writes down the sandbox's state, before the artifacts are taken."""
+
+    command: str
+    service: str = "main"
+    timeout_sec: Seconds = 60
+    user: User = None
+
+
+class Verifier(Phase):
+    timeout_sec: Seconds = 600
+    env: dict[str, str] = {}
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Environment | None = None
+    collect: list[Collect] = []
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment_mode == "separate" or self.environment is not None
+
+
 class Solution(BaseModel):
     env: dict[str, str] = {}
 
@@ -107,6 +122,26 @@ class Package(BaseModel):
 
 class Artifact(BaseModel):
     source: str
+    exclude: list[str] = []
+    service: str | None = None
+
+
+Artifacts = list[
+    Annotated[Artifact, BeforeValidator(lambda a: {"source": a} if isinstance(a, str) else a)]
+]
+
+
+class Step(BaseModel):
+    name: str = Field(pattern=r"^([^./][^/]*)?$")
+    agent: Agent = Agent()
+    verifier: Verifier = Verifier()
+    min_reward: float | dict[str, float] = {}
+    healthcheck: Healthcheck | None = None
+    artifacts: Artifacts = []
+
+    @property
+    def path(self) -> str:
+        return f"steps/{self.name}" if self.name else "."
 
 
 class Config(BaseModel):
@@ -117,42 +152,60 @@ class Config(BaseModel):
     verifier: Verifier = Verifier()
     environment: Environment = Environment()
     solution: Solution = Solution()
-    steps: list[Any] = []
-    artifacts: list[str | Artifact] = []
+    steps: list[Step] = []
+    multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+    artifacts: Artifacts = []
 
-    def network(self, phase: Phase) -> tuple[Mode, list[str]]:
-        source = phase if phase.network_mode else self.environment
-        hosts = {host.strip().lower().rstrip(".") for host in source.allowed_hosts}
-        return source.network_mode or "public", sorted(hosts)
+    def each_step(self) -> list[Step]:
+        """The steps, with the task's settings where they have none. A plain task is one step."""
+        steps = []
+        for step in self.steps or [Step(name="")]:
+            own, shared = step.verifier, self.verifier
+            agent = self.agent.model_copy(update=_given(step.agent))
+            merged = {"env": shared.env | own.env, "collect": shared.collect + own.collect}
+            verifier = shared.model_copy(update=_given(own) | merged)
+            if own.environment_mode == "shared":
+                verifier.environment = None
+            steps.append(step.model_copy(update={"agent": agent, "verifier": verifier}))
+        return steps
+
+    def network(self, phase: Phase, otherwise: Phase | None = None) -> tuple[Mode, list[str]]:
+        source = phase if phase.network_mode else otherwise or self.environment
+        hosts = source.allowed_hosts if source.network_mode == "allowlist" else []
+        return source.network_mode or "public", sorted(
+            {h.strip().lower().rstrip(".") for h in hosts}
+        )
 
     def unsupported(self) -> Iterator[str]:
-        environment, verifier = self.environment, self.verifier
         version = [int(part) for part in re.findall(r"\d+", self.schema_version)[:2]]
-        separate = verifier.environment is not None or verifier.environment_mode == "separate"
-        asked = {
-            f"schema_version {self.schema_version}": version > _NEWEST_SCHEMA,
-            "steps": self.steps,
-            f"environment.os {environment.os!r}": environment.os.lower() != "linux",
-            "environment.gpus": environment.gpus,
-            "environment.tpu": environment.tpu,
-            "environment.skills_dir": environment.skills_dir,
-            "agent.user": self.agent.user not in (None, 0, "0", "root"),
-            "verifier.user": verifier.user not in (None, 0, "0", "root"),
-            "a separate verifier.environment": separate,
-            "verifier.collect": verifier.collect,
-            "a network_mode that differs between agent and verifier": (
-                self.network(self.agent) != self.network(verifier)
-            ),
-        }
-        yield from (what for what, is_asked in asked.items() if is_asked)
-        for server in environment.mcp_servers:
+        if version > _NEWEST_SCHEMA:
+            yield f"schema_version {self.schema_version}"
+        network = self.network((steps := self.each_step())[0].agent)
+        for step in steps:
+            verifier = step.verifier
+            for table in filter(None, (self.environment, verifier.environment)):
+                if table.os.lower() != "linux":
+                    yield f"environment.os {table.os!r}"
+                keys = "gpus", "tpu", "skills_dir"
+                yield from (f"environment.{key}" for key in keys if getattr(table, key))
+            phases = [step.agent] if verifier.is_separate else [step.agent, verifier]
+            if any(self.network(phase) != network for phase in phases):
+                yield "a network_mode that differs between the phases of one sandbox"
+            services = [artifact.service for artifact in self.artifacts + step.artifacts]
+            services += [hook.service for hook in verifier.collect]
+            yield from (f"the service {name!r}" for name in services if name not in (None, "main"))
+        for server in self.environment.mcp_servers:
             if server.transport != "stdio" and (why := self._out_of_reach(server)):
                 yield f"the MCP server {server.name!r}, {why}"
 
     def _out_of_reach(self, server: McpServer) -> str | None:
-        """Why the worker, which connects from outside the sandbox, cannot use this server's URL."""
+        """Why this server's URL is neither in the sandbox, nor one that the worker may use."""
         url = urlsplit(server.url or "")
         host, (mode, allowed) = url.hostname or "", self.network(self.agent)
+        if (server.transport == "sse") != url.path.rstrip("/").endswith("/sse"):
+            return "whose url must end in /sse if, and only if, that is its transport"
+        if host in LOOPBACK:
+            return None
         try:
             is_inside = not ipaddress.ip_address(host).is_global
         except ValueError:
@@ -162,6 +215,8 @@ class Config(BaseModel):
             return "whose url is inside the task's own network"
         if mode != "public" and not any(fnmatchcase(host, rule) for rule in allowed):
             return "whose url the network_mode forbids"
-        if (server.transport == "sse") != url.path.rstrip("/").endswith("/sse"):
-            return "whose url must end in /sse if, and only if, that is its transport"
         return None
+
+
+def _given(table: BaseModel) -> dict[str, Any]:
+    return {name: getattr(table, name) for name in table.model_fields_set}

@@ -1,155 +1,187 @@
-"""Playing one Harbor task in a runtime: its environment, then its tests and their reward files."""
+"""Playing one Harbor task: its environment, and for each step the agent and then the tests."""
 
-import asyncio
-import contextlib
-import json
+import math
 import os
 import re
-import sys
-import time
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, PrivateAttr
 
 import rollpool as rp
-from rollpool.adapters.harbor.config import Healthcheck, McpServer
-from rollpool.adapters.harbor.files import Files, Tree
+from rollpool.adapters.harbor.artifacts import carry
+from rollpool.adapters.harbor.config import Artifact, Healthcheck, McpServer
+from rollpool.adapters.harbor.container import Container, StepFailed
+from rollpool.adapters.harbor.verifier import LOGS, Separate, Verdict, Verifier
 from rollpool.graders.grade import Grade
-from rollpool_episode.api.runtime import Result
+from rollpool_episode.api.mcp_server import LOOPBACK
 from rollpool_episode.errors import WorkspaceBroken
-from rollpool_worker.harnesses.program import exited
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_LOGS = "/logs/verifier"
-_JSON, _TEXT, _OUTPUT = (f"{_LOGS}/{n}" for n in ("reward.json", "reward.txt", "test-stdout.txt"))
-_STEP_S = 60.0
-# A script that names no interpreter is run by bash itself.
-_RUN = '"$1" >"$2" 2>&1'
-# The tests' output also comes to the worker, which stops code that prints for ever.
-_RUN_TESTS, _MOST_OUTPUT_BYTES = '"$1" > >(tee "$2") 2>&1', 32 << 20
+LeftRunning = Literal["none", "servers", "all"]
+_ORACLE = "/logs/agent/oracle.txt"
+
+
+class Step(BaseModel):
+    """One instruction and its tests. Most tasks have just one."""
+
+    prompt: str | None
+    """None for the first, which is the task's."""
+    user: str | None
+    files: rp.Folder | None
+    has_setup: bool
+    healthcheck: Healthcheck | None
+    solution: rp.Folder | None
+    verifier: Verifier
+    min_reward: dict[str, float]
 
 
 class Trial(rp.Task):
-    """One Harbor task. The client reads its folder, and each worker reads and checks it again."""
+    """One Harbor task. Its files travel by their hashes, and so stay out of traces."""
 
     folder: str
-    digest: str
-    """A hash of the sandbox's files. The files stay out of traces, as they hold the answer."""
     metadata: dict[str, Any]
     workdir: str | None
     env: dict[str, str]
-    verifier_env: dict[str, str]
+    files: rp.Folder | None
     solution_env: dict[str, str]
     pass_env: list[str]
     healthcheck: Healthcheck | None
     mcp_servers: list[McpServer]
-    artifacts: list[str]
-    test_s: float
+    steps: list[Step]
+    reward_of_steps: Literal["mean", "final"]
     reward_key: str
+    leave_running: LeftRunning
 
     rollpool_sealed: ClassVar[bool] = True
-    """Its fields name variables and folders of the worker, so no HTTP caller may write one."""
+    """Its fields name variables of the worker, so no HTTP caller may write one."""
 
-    _files: Files = Files({}, {}, {})
+    _box: Container = PrivateAttr(init=False)
     _image_has_tests: bool = False
-    _tests: Result | str = "the tests have not run"  # Or why they could not.
+    _verdicts: list[Verdict] = PrivateAttr(default_factory=list)
 
     async def toolsets(self) -> list[rp.Toolset]:
         return [self._mount(server) for server in self.mcp_servers]
 
     async def setup(self, runtime: rp.Runtime) -> None:
-        self._files = await asyncio.to_thread(Files.read, Path(self.folder))
-        if self._files.digest() != self.digest:
-            raise rp.UsageError(
-                f"{self.folder} is missing on this worker, or differs from what the client read. "
-                "Every node needs the same tasks at the same path."
-            )
-        for variables in self.verifier_env, self.solution_env:
+        for variables in self.solution_env, *(step.verifier.env for step in self.steps):
             self._filled(variables)  # A missing variable fails before any model call.
-        if self.workdir or self.env:
-            if not hasattr(runtime, "enter"):
-                raise rp.UsageError("only the built-in runtimes can give a task's workdir or env.")
-            await runtime.enter(self.workdir, self._filled(self.env))
-        await _run_step(runtime, "mkdir -p /logs/agent /logs/artifacts /logs/verifier")
-        await _upload(runtime, self._files.environment, runtime.workdir)
+        self._box = box = Container(runtime)
+        await box.start(self.workdir, self._filled(self.env), self.files)
         self._image_has_tests = not (await runtime.run(["test", "-d", "/tests"])).exit_code
-        if self.healthcheck is not None:
-            await _until_healthy(runtime, self.healthcheck)
+        await box.until_healthy(self.healthcheck)
+        await self._begin(self.steps[0])
+        for step in self.steps:  # So does a missing user.
+            shared = [] if step.verifier.separate else [step.verifier.user]
+            for user in step.user, *shared, *(hook.user for hook in step.verifier.collect):
+                await box.become(user)
+        await box.become(self.steps[0].user)
+        if box.local:
+            await box.local.spare(self.leave_running)
 
-    async def solution(self, runtime: rp.Runtime) -> None:
+    async def solution(self, runtime: rp.Runtime) -> list[str] | None:
         """Run the reference solution, in the agent's place."""
-        if "solve.sh" not in self._files.solution:
+        if any(step.solution is None for step in self.steps):
             raise NotImplementedError
-        await _upload(runtime, self._files.solution, "/solution", "solve.sh")
-        command = ["bash", "-c", _RUN, "bash", "/solution/solve.sh", "/logs/agent/oracle.txt"]
-        await runtime.run(command, env=self._filled(self.solution_env))
-        if not self._uses_secrets(self.solution_env):
-            await runtime.keep("/logs/agent/oracle.txt")
+        await self._solve(self.steps[0])
+        return None
 
     async def finalize(self, runtime: rp.Runtime) -> None:
-        for path in self.artifacts:
-            await runtime.keep(path)
-        try:
-            for path in _JSON, _TEXT, _OUTPUT:
-                await _put(runtime, path, b"")  # Unlike rm, this clears any obstacle.
-            planted = [] if self._image_has_tests else ["/tests"]
-            await _run_step(runtime, 'rm -rf -- "$@"', _JSON, _TEXT, *planted)
-            await _upload(runtime, self._files.tests, "/tests", "test.sh")
-            command = ["bash", "-c", _RUN_TESTS, "bash", "/tests/test.sh", _OUTPUT]
-            env = self._filled(self.verifier_env)
-            self._tests = await runtime.run(
-                command, env=env, timeout=self.test_s, max_output_bytes=_MOST_OUTPUT_BYTES
-            )
-        except _StepFailed as failure:  # The same steps worked in setup.
-            self._tests = str(failure)
-        await runtime.keep(_JSON)
-        if not self._uses_secrets(self.verifier_env):  # A test may print them.
-            await runtime.keep(_OUTPUT)
+        if not self._is_over():
+            await self._verify()
 
     @rp.reward
-    async def tests(self, runtime: rp.Runtime) -> float:
-        if isinstance(tests := self._tests, str):
-            raise WorkspaceBroken(tests)
-        if tests.timed_out:
-            return Grade(0.0, timed_out=True)
-        how = exited(tests.exit_code)
-        if tests.truncated:
-            how = f"printed over {_MOST_OUTPUT_BYTES:,} bytes"
-        elif not how.startswith("was killed"):  # Then any reward file may be of the agent's code.
-            for path in reward_files(self._files.tests):
-                with contextlib.suppress(FileNotFoundError):
-                    data = await runtime.read(path, max_bytes=1 << 20)
-                    return Grade(self._read_reward(path, data))
-            how += f", and wrote neither {_JSON} nor {_TEXT}"
-        output = "" if self._uses_secrets(self.verifier_env) else tests.stdout[-2000:]
-        raise WorkspaceBroken(f"tests/test.sh {how}.\n{output}{tests.stderr[-500:]}".strip())
+    async def tests(self) -> float:
+        for verdict in self._verdicts:
+            if verdict.broken is not None:
+                raise WorkspaceBroken(verdict.broken)
+        scores = [0.0 if v.timed_out else self._chosen(v.rewards) for v in self._verdicts]
+        if not self._is_over():  # The agent has met a limit, and fails the steps that remain.
+            scores += [0.0] * (len(self.steps) - len(scores))
+        score = scores[-1] if self.reward_of_steps == "final" else sum(scores) / len(scores)
+        return Grade(score, timed_out=any(verdict.timed_out for verdict in self._verdicts))
 
-    def _read_reward(self, path: str, data: bytes) -> float:
+    async def _begin(self, step: Step) -> None:
+        box = self._box
+        if step.files is not None:
+            async with box.as_root():
+                await box.runtime.upload(step.files)
+        await box.become(step.user)
+        if step.has_setup:
+            await box.runtime.run(["bash", "setup.sh"], check=True)
+        await box.until_healthy(step.healthcheck)
+
+    async def _solve(self, step: Step) -> None:
+        assert step.solution is not None
+        await self._box.solve(step.solution, self._filled(self.solution_env), _ORACLE)
+        if not self._uses_secrets(self.solution_env):
+            await self._box.runtime.keep(_ORACLE)
+
+    async def _verify(self) -> None:
+        """Add the verdict of the step that the agent has just played."""
+        verifier, box = self.steps[len(self._verdicts)].verifier, self._box
         try:
-            found = json.loads(data) if path == _JSON else {self.reward_key: float(data)}
-        except ValueError:
-            found = None
-        if not isinstance(found, dict) or not all(
-            type(n) in (int, float, bool) and abs(n) <= sys.float_info.max for n in found.values()
-        ):
-            wanted = "an object of numbers" if path == _JSON else "one number"
-            raise WorkspaceBroken(f"{path} must hold {wanted}, not {data[:100]!r}.")
-        if self.reward_key in found:
-            return float(found[self.reward_key])
-        if len(found) == 1 and self.reward_key == "reward":
-            return float(*found.values())
+            for hook in verifier.collect:
+                async with box.as_user(hook.user):
+                    await box.runtime.run(["bash", "-c", hook.command], timeout=hook.timeout_sec)
+            async with box.as_root():
+                for artifact in verifier.artifacts:
+                    await box.runtime.keep(artifact.source)
+                if verifier.separate is not None:
+                    box = await self._separate(verifier.separate, verifier.artifacts)
+            async with box.as_root():
+                await verifier.install(box, self._image_has_tests or box is not self._box)
+                env, is_secret = self._filled(verifier.env), self._uses_secrets(verifier.env)
+                verdict = await verifier.run(box, env, self.reward_key, is_secret)
+        except (StepFailed, OSError) as failure:  # The same steps worked before the agent came.
+            verdict = Verdict({}, broken=str(failure))
+        self._verdicts.append(verdict)
+
+    async def _separate(self, own: Separate, artifacts: list[Artifact]) -> Container:
+        box = Container(await self._box.runtime.fresh(own.sandbox))
+        try:
+            await box.start(own.workdir, self._filled(own.env), own.files)
+        except (StepFailed, OSError) as failure:  # The agent has had no hand in this one.
+            raise rp.UsageError(f"the verifier's sandbox did not start: {failure}") from None
+        async with box.as_root():
+            for artifact in Artifact(source="/logs/artifacts"), *artifacts:
+                await carry(artifact, self._box, box)
+        return box
+
+    def _is_over(self) -> bool:
+        """Whether the last step has been verified, or the latest has ended the trial."""
+        if not self._verdicts:
+            return False
+        last, least = self._verdicts[-1], self.steps[len(self._verdicts) - 1].min_reward
+        falls_short = any(last.rewards.get(key, -math.inf) < n for key, n in least.items())
+        return falls_short or last.broken is not None or len(self._verdicts) == len(self.steps)
+
+    def _chosen(self, rewards: dict[str, float]) -> float:
+        if self.reward_key in rewards:
+            return float(rewards[self.reward_key])
+        if len(rewards) == 1 and self.reward_key == "reward":
+            return float(*rewards.values())
         raise rp.UsageError(
-            f"{path} has no {self.reward_key!r}. Set reward_key to one of: {', '.join(found)}."
+            f"reward.json has no {self.reward_key!r}. Set reward_key to one of: "
+            f"{', '.join(rewards)}."
         )
 
     def _mount(self, server: McpServer) -> rp.Toolset:
         prefix = f"{server.name}_" if len(self.mcp_servers) > 1 else ""
-        if server.transport != "stdio":
-            return rp.MCPServer(url=server.url, headers=self._filled(server.headers), prefix=prefix)
-        return rp.MCPServer([str(server.command), *server.args], placement="runtime", prefix=prefix)
+        if server.transport == "stdio":
+            command = [str(server.command), *server.args]
+            return rp.MCPServer(command, placement="runtime", prefix=prefix)
+        return rp.MCPServer(
+            url=server.url,
+            headers=self._filled(server.headers),
+            prefix=prefix,
+            placement="runtime" if urlsplit(server.url).hostname in LOOPBACK else "process",
+        )
 
     def _uses_secrets(self, own: dict[str, str]) -> bool:
-        named = VARIABLE.findall(" ".join([*self.env.values(), *own.values()]))
-        return any(name in self.pass_env for name, _ in named)
+        others = [step.verifier.separate.env for step in self.steps if step.verifier.separate]
+        texts = [text for table in (self.env, own, *others) for text in table.values()]
+        return any(name in self.pass_env for name, _ in VARIABLE.findall(" ".join(texts)))
 
     def _filled(self, templates: dict[str, str]) -> dict[str, str]:
         def fill(match: re.Match[str]) -> str:
@@ -162,67 +194,32 @@ class Trial(rp.Task):
         return {key: VARIABLE.sub(fill, text) for key, text in templates.items()}
 
 
-def reward_files(tests: Tree) -> tuple[str, str]:
-    """The two reward files, with the one that takes precedence first.
+class TrialInSteps(Trial):
+    """A Harbor task of several steps, which are the turns of one conversation."""
 
-    Tests run the agent's code. A reward.json that it drops must not outrank their own reward.txt.
-    """
+    _is_solving: bool = False
 
-    def name(*words: bytes) -> bool:
-        return any(word in (file.data or b"") for file in tests.values() for word in words)
+    async def solution(self, runtime: rp.Runtime) -> list[str]:
+        await super().solution(runtime)
+        self._is_solving = True
+        return [""] * len(self.steps)
 
-    is_text = name(b"reward.txt") and not name(b"reward.json", b"rewardkit")
-    return (_TEXT, _JSON) if is_text else (_JSON, _TEXT)
-
-
-class _StepFailed(rp.UsageError):
-    """One of our own commands or writes has failed in the sandbox."""
-
-
-async def _run_step(runtime: rp.Runtime, line: str, *arguments: str) -> None:
-    done = await runtime.run(["bash", "-c", line, "bash", *arguments], timeout=_STEP_S)
-    # A stalled node must not pass for an agent that has made one of these programs hang.
-    if done.timed_out and not await _responds(runtime):
-        raise rp.InfrastructureError(f"the task's sandbox took over {_STEP_S:g} s for {line!r}")
-    if done.exit_code:
-        raise _StepFailed(f"the task's sandbox cannot run {line!r}: {done.stderr.strip()[-500:]}")
-
-
-async def _responds(runtime: rp.Runtime) -> bool:
-    """Whether the sandbox is quick at work that runs none of its programs."""
-    try:
-        await asyncio.wait_for(runtime.read(_OUTPUT), 1)
-    except OSError as error:
-        return not isinstance(error, TimeoutError)
-    return True
-
-
-async def _put(runtime: rp.Runtime, path: str, data: bytes) -> None:
-    try:
-        await runtime.write(path, data)
-    except OSError as error:
-        raise _StepFailed(f"the task's sandbox cannot be written to: {error}") from None
-
-
-async def _upload(runtime: rp.Runtime, tree: Tree, target: str, script: str = "") -> None:
-    for name, file in tree.items():
-        if file.data is not None:
-            await _put(runtime, f"{target}/{name}", file.data)
-    folders = [f"{target}/{name}" for name, file in tree.items() if file.data is None]
-    programs = [f"{target}/{n}" for n, file in tree.items() if file.executable or n == script]
-    for line, paths in ('mkdir -p -- "$@"', folders), ('chmod +x -- "$@"', programs):
-        if paths:
-            await _run_step(runtime, line, *paths)
-
-
-async def _until_healthy(runtime: rp.Runtime, check: Healthcheck) -> None:
-    grace_ends, failures = time.monotonic() + check.start_period_sec, 0
-    while True:
-        is_starting = time.monotonic() < grace_ends
-        done = await runtime.run(["bash", "-c", check.command], timeout=check.timeout_sec)
-        if not done.exit_code:
-            return
-        failures += not is_starting
-        if failures >= check.retries and not is_starting:
-            raise rp.UsageError(f"the healthcheck failed {failures} times: {done.stderr[-500:]}")
-        await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
+    async def play(self, episode: rp.Episode) -> None:
+        box = self._box
+        await episode.ask()
+        for step in self.steps[1:]:
+            if box.local:
+                await box.local.reclaim()
+            await self._verify()
+            if self._is_over():
+                return
+            try:
+                async with box.as_root():  # The next step must not see these tests.
+                    await box.shell(f"rm -rf {LOGS}/* /tests")
+                await self._begin(step)
+            except (StepFailed, OSError) as failure:
+                self._verdicts.append(Verdict({}, broken=str(failure)))
+                return
+            if self._is_solving:
+                await self._solve(step)
+            await episode.ask(step.prompt)

@@ -25,6 +25,7 @@ from rollpool_worker.rollout.blame import Damage
 from rollpool_worker.rollout.parts import RUNTIME, Part, Teardown
 from rollpool_worker.rollout.runtime_handle import RuntimeHandle
 from rollpool_worker.runtimes.base import LocalRuntime
+from rollpool_worker.runtimes.building import built
 from rollpool_worker.runtimes.choice import choose
 from rollpool_worker.runtimes.folders import Folders
 from rollpool_worker.runtimes.node_share import NodeShare
@@ -86,7 +87,8 @@ class RuntimeSlot(Part):
         self._opening: asyncio.Task[None] | None = None
         self.share = NodeShare(self._node.budget, self.sandbox, self.waiting)
         self._is_prepared = rollout.job.plan.prepares and sandbox is None
-        self._in_use = contextlib.AsyncExitStack()  # Keeps its snapshot in the node's cache.
+        self._to_build = None if self.sandbox.image else self.sandbox.build
+        self._in_use = contextlib.AsyncExitStack()  # Keeps what it starts from in the node's cache.
         self._start_tried = self.is_open = False
         self.handle = cast(Runtime, RuntimeHandle(self))
         rollout.teardowns.insert(0, Teardown(self._close, _LEAST_STOP_S))
@@ -239,6 +241,9 @@ class RuntimeSlot(Part):
         if (local := self._local) is not None:
             self._start_tried = True
             local.folder.mkdir(parents=True)
+            if self._to_build is not None:
+                image = await self._in_use.enter_async_context(built(local, self._to_build))
+                self.sandbox = self.sandbox.model_copy(update={"image": image})
             await local.prepare(self.sandbox)
             if self._is_prepared and local.has_snapshots:
                 with scope.paused():  # `prepare` has a deadline of its own.

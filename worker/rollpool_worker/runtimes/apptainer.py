@@ -43,6 +43,9 @@ class Apptainer(LocalRuntime):
             raise UsageError(needs_image(self.name))
         self._python = await portable_python.provide(self.node)
         source = sandbox.image
+        if source.startswith(f"{self.node.folder}/"):  # It was built, and is unpacked.
+            self._image = Path(source)
+            return
         if not (source.endswith(".sif") or _TRANSPORT.match(source)):
             source = f"docker://{source}"
         cache = Path(os.environ.get("ROLLPOOL_IMAGE_CACHE") or self.node.folder / "images")

@@ -61,6 +61,7 @@ class Bubblewrap(LocalRuntime):
             if not any(os.path.lexists(f"{root}/{place}/sh") for place in ("bin", "usr/bin")):
                 raise UsageError(f"{root} is no root folder on {socket.gethostname()}: no bin/sh")
             self.check_mounts([root])
+        if sandbox.image or sandbox.build:
             self.writable = (".", "/tmp", "/var/tmp", "/root", "/home", "/dev/shm")
         self._program = find_bubblewrap()
         self.check_mounts([*_shown_paths(), *sandbox.mounts])

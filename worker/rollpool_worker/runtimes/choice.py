@@ -9,6 +9,7 @@ from rollpool_episode.api.sandbox import Sandbox, overridden
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.runtimes.budget import Amounts
+from rollpool_worker.runtimes.building import builder
 from rollpool_worker.runtimes.node_files import SandboxNode
 
 _BUILT_IN = {
@@ -48,6 +49,13 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
             f"the runtime {name!r} has no snapshots, so `prepare` runs in the agent's own sandbox, "
             "and cannot have an open network. Leave out prepare_network, or use another runtime."
         )
+    if sandbox.build is not None and sandbox.image is None:
+        if not (isinstance(runtime, LocalRuntime) and runtime.isolated):
+            raise UsageError(
+                f"the task needs its Dockerfile built, which the runtime {name!r} cannot do. Give "
+                "it an image, or use the runtime 'bubblewrap', 'docker' or 'apptainer'."
+            )
+        builder(runtime)
     runtime.check(sandbox)
     if isinstance(runtime, LocalRuntime) and runtime.is_on_node:
         if sandbox.own_loopback and runtime.shares_network(sandbox):

@@ -71,6 +71,11 @@ class Engine:
                 await self.do(f"get {image!r}", log, "pull", source)
         return await self.inspect(image) or ImageConfig()
 
+    async def size_of(self, image: str) -> int:
+        """Its bytes, with those of the layers that it shares. Buildah does not say."""
+        text = (await self.query("inspect", "--type=image", "--format={{.Size}}", image)).strip()
+        return int(text) if text.isdecimal() else 0
+
     async def do(self, what: str, log: Path, *arguments: str) -> None:
         if failure := await run_program([*self.cli, *arguments], log, os.environ):
             raise InfrastructureError(f"{self.kind} cannot {what}: {failure}")

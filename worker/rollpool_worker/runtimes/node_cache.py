@@ -18,6 +18,7 @@ from rollpool_worker.runtimes.sandbox_init import disk_usage
 Make = Callable[[Path], Awaitable[int | None]]
 """Fills a folder. It may return how many bytes it keeps elsewhere, such as in an image."""
 
+EVICT = "evict"  # In an entry: like its `undo`, but not run when the node stops.
 _LIMIT_VARIABLE = "ROLLPOOL_CACHE_SIZE"
 
 
@@ -88,5 +89,7 @@ def _evict(node: SandboxNode, cache: Path, limit: int | None) -> None:
             return
         with contextlib.ExitStack() as alone:
             if _hold(entry, alone, fcntl.LOCK_EX):
+                with contextlib.suppress(FileNotFoundError):
+                    (entry / EVICT).rename(entry / "undo")
                 leftovers.clear(entry.rename(node.new_folder_name()))
                 total -= size

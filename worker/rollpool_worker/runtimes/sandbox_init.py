@@ -55,6 +55,7 @@ class SandboxInit:
         self.marked: set[tuple[int, int]] = set()
         self.spared = "none"
         self.user: tuple[int, int, list[int]] | None = None  # With its groups, if it is not ours.
+        self.users: dict[str, tuple[int, int, list[int], str]] = {}
         self.is_posing = False
         self.disk_at_start = self.disk_used = 0
         self.check_at = self.disk_check_at = 0.0
@@ -174,9 +175,9 @@ class SandboxInit:
 
     def do_become(self, number: int, name: str, keep_home: bool) -> None:
         """Choose the user of all later requests. Answers an error's number, or 0."""
-        if (found := look_up_user(name)) is None:
+        if (found := self.users.get(name) or look_up_user(name)) is None:
             return self.answer(number, value=errno.ENOENT)
-        uid, gid, groups, home = found
+        uid, gid, groups, home = self.users[name] = found  # The agent may edit /etc/passwd.
         if self.is_posing and uid != os.getuid():
             return self.answer(number, value=errno.EUSERS)
         self.user = None if self.is_posing else (uid, gid, groups)
