@@ -31,7 +31,7 @@ NOT_RUN = {
     "docker": "needs a container engine",
     "--runtime daytona": "needs an account; tests/worker/runtimes/ has a mock of the provider",
     "kubectl ": "needs a Kubernetes cluster",
-    "harbor:": "needs a root folder; tests/adapters/ builds one",
+    "harbor:": "needs a container engine; tests/adapters/ runs Podman",
     "openenv:": "needs an OpenEnv server; tests/adapters/ starts some",
     "reasoning-gym:": "needs the extra; tests/adapters/ scores its datasets",
     "tau2:": "needs the extra; tests/adapters/ plays its tasks",

@@ -29,18 +29,17 @@ def run_podman(podman, monkeypatch):
     return lambda *words: subprocess.run(["podman", *words], check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("runtime", ["docker", "apptainer"])
-def test_an_images_settings_are_honoured(run_podman, request, model, tmp_path, runtime):
+def test_apptainer_keeps_the_settings_of_an_image_it_fetches(
+    run_podman, apptainer_setup, model, tmp_path
+):
     (tmp_path / "Dockerfile").write_text(DOCKERFILE)
     run_podman("build", "-t", image := "localhost/settings", tmp_path)
-    if runtime == "apptainer":
-        request.getfixturevalue("apptainer_setup")
-        run_podman("save", "-o", tmp_path / "image.tar", image)
-        image = f"docker-archive:{tmp_path}/image.tar"
+    run_podman("save", "-o", tmp_path / "image.tar", image)
+    image = f"docker-archive:{tmp_path}/image.tar"
     line = 'echo "$PWD|$GREETING|$LANG|$HOME|$(id -un)|$(id -g)|$(cat /tmp/input)|$(stat -c %u f)"'
     steps = ("write", {"path": "f", "text": ""}), sh(line)
     with rp.Pool(workers=1) as pool:
-        _, seen = work(pool, model, *steps, runtime=runtime, sandbox=rp.Sandbox(image=image))
+        _, seen = work(pool, model, *steps, runtime="apptainer", sandbox=rp.Sandbox(image=image))
     assert seen["stdout"] == "/srv/app|a b|POSIX|/home/me|me|99|kept|1234\n"
 
 

@@ -50,7 +50,7 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
             "and cannot have an open network. Leave out prepare_network, or use another runtime."
         )
     if sandbox.build is not None and sandbox.image is None:
-        if not (isinstance(runtime, LocalRuntime) and runtime.isolated):
+        if not (isinstance(runtime, LocalRuntime) and runtime.isolated and runtime.is_on_node):
             raise UsageError(
                 f"the task needs its Dockerfile built, which the runtime {name!r} cannot do. Give "
                 "it an image, or use the runtime 'bubblewrap', 'docker' or 'apptainer'."
