@@ -9,7 +9,7 @@ import pytest
 import rollpool as rp
 from support.containers import IMAGE
 from support.quiz import Question, play
-from support.sandboxes import Workshop, in_turn, results, sh
+from support.sandboxes import Workshop, in_turn, results, sh, work
 
 pytestmark = pytest.mark.heavy
 SETTINGS = """
@@ -98,3 +98,16 @@ def test_images_go_when_the_cache_is_full_and_are_built_again(engine, model, tmp
 def test_a_runtime_that_cannot_build_says_so(pool, model, tmp_path):
     trace = play(pool, model.agent(runtime="subprocess"), task_of(tmp_path), Workshop())
     assert "needs its Dockerfile built" in trace.error.message
+
+
+class Prepared(Question):
+    async def prepare(self, runtime: rp.Runtime):
+        await runtime.run(["sh", "-c", 'echo "$GREETING $(id -un)" > prepared'], check=True)
+
+
+def test_a_snapshot_is_made_in_the_built_image(engine, model, tmp_path):
+    task = Prepared(sandbox=task_of(tmp_path, SETTINGS).sandbox)
+    with rp.Pool(workers=1) as pool:
+        for runtime in "docker", "bubblewrap":
+            (seen,) = work(pool, model, sh("cat /srv/app/prepared"), task=task, runtime=runtime)
+            assert seen["stdout"] == "a b me\n"
