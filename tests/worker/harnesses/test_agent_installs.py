@@ -59,6 +59,7 @@ def test_racing_workers_install_once_and_again_if_the_installer_dies(installs, m
         futures = [pool.submit(Quiz(), task, agent) for task in Quiz().load()]
         [(npm, worker, *arguments)] = wait_until(installs, "the install")
         npm = psutil.Process(int(npm))
+        assert int(worker) in [each["pid"] for each in pool.status()["workers"]]
         os.kill(int(worker), signal.SIGKILL)
         wait_until(lambda: len(installs()) == 2 and not is_running(npm), "another install")
         assert not list(tmp_path.glob("cache/*/claude-code@2.0.1"))
