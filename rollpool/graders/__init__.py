@@ -18,9 +18,11 @@ from rollpool.graders.grade import Grade
 from rollpool.graders.processes import Checker, check_call
 from rollpool.graders.programs import code
 from rollpool.graders.replies import Reply, boxed, spoken, tagged
+from rollpool.graders.repositories import TEST_FILES, repository
 from rollpool_protocol.errors import UsageError
 
 __all__ = [
+    "TEST_FILES",
     "Grade",
     "boxed",
     "choice",
@@ -30,6 +32,7 @@ __all__ = [
     "math",
     "number",
     "regex",
+    "repository",
     "spoken",
     "tagged",
 ]

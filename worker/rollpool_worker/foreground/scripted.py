@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rollpool_episode.api.runtime import Result
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.trace.history import Message
 from rollpool_protocol.errors import UsageError
@@ -41,14 +42,24 @@ def by_seat(replies: object, job: Job) -> Scripts:
 
 
 class Scripted(LocalRollout):
-    """Answers each seat from its script. With `solve`, the task's solution adds scripts."""
+    """Answers each seat from its script. With `solve`, the task's solution adds scripts.
 
-    def __init__(self, job: Job, task: wire.WireTask, scripts: Scripts, solve: bool) -> None:
+    A `shortcut` is a shell script that runs first, as the agent's work, if there is a sandbox.
+    """
+
+    def __init__(
+        self, job: Job, task: wire.WireTask, scripts: Scripts, solve: bool, shortcut: str = ""
+    ) -> None:
         super().__init__(job, task)
-        self.lacked_solution = False
-        self._scripts, self._solve = scripts, solve
+        self.lacked_solution = self.had_sandbox = False
+        self.results: list[tuple[str, Result]] = []  # Of the commands that ran after setup.
+        self._scripts, self._solve, self._shortcut = scripts, solve, shortcut
 
     async def act(self, rollout: MainSeat, agent: Stage[object]) -> None:
+        rollout.results = self.results
+        self.had_sandbox = rollout.slot is not None and rollout.slot.runtime.isolated
+        if self._shortcut and self.had_sandbox:
+            await (await rollout.open_runtime()).run(["sh", "-c", self._shortcut], timeout=60)
         if self._solve:
             self._scripts = await self._solution(rollout) | self._scripts
         await agent(rollout)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollpool_episode.api.episode import Episode
-from rollpool_episode.api.runtime import Runtime, Sandbox
+from rollpool_episode.api.runtime import Result, Runtime, Sandbox
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.api.settings import DEFAULT_TIMEOUTS, Timed
 from rollpool_episode.api.task import Task
@@ -52,6 +52,7 @@ class RolloutContext(ABC):
     states: dict[type, State]
     teardowns: list[Teardown]  # A stack. Runtimes go to the bottom, since the rest may use them.
     unrepeatable_calls: dict[tuple[int, int], asyncio.Event]  # Each is set when its call is over.
+    results: list[tuple[str, Result]] | None = None  # Of commands, if `validate` asks for them.
     kept_turns: KeptTurns | None = None  # Of a fork.
 
     def __init__(

@@ -80,6 +80,7 @@ class RuntimeHandle:
         async with self._slot.share.foreground():
             with self._slot.damage.running(command):
                 result: Result = await self._method("run")(line, **options)
+        self._slot.note_result(command, result)
         return checked(command, result) if check else result
 
     @_async_or_blocking

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from rollpool_episode.api.named_agents import LOOPS
-from rollpool_episode.api.runtime import Process, Runtime, Sandbox
+from rollpool_episode.api.runtime import Process, Result, Runtime, Sandbox
 from rollpool_episode.api.seats import MAIN
 from rollpool_episode.errors import InfrastructureError, describe, user_traceback
 from rollpool_protocol.errors import UsageError
@@ -192,6 +192,10 @@ class RuntimeSlot(Part):
         finally:
             self.share.release()
             await self._in_use.aclose()
+
+    def note_result(self, command: Sequence[str], result: Result) -> None:
+        if self._rollout.results is not None:
+            self._rollout.results.append((" ".join(map(str, command)), result))
 
     def note_command(self) -> None:
         if self.agent_is_playing and self._rollout.job.agent.runtime == "subprocess":

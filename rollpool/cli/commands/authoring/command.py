@@ -36,26 +36,36 @@ _concurrency_option = click.option(
 @click.argument("name")
 @click.option("--tools", is_flag=True, help="Give the model a toolset.")
 @click.option("--harness", is_flag=True, help="Add a harness of the package's own.")
-def init(name: str, tools: bool, harness: bool) -> None:
+@click.option("--repository", is_flag=True, help="Make a task that repairs a repository.")
+def init(name: str, tools: bool, harness: bool, repository: bool) -> None:
     """Make an installable taskset package in the folder NAME."""
     from rollpool.cli.commands.authoring.init import create
 
-    create(name, tools, harness)
+    create(name, tools, harness, repository)
 
 
 @click.command(
     cls=ConfigurableForSeveral, params=_run_flags("taskset", "tasks", "harness", *_ENVIRONMENT)
 )
 @_concurrency_option
+@click.option(
+    "--shortcuts",
+    type=click.IntRange(0),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="Try the known shortcuts on the first N tasks.",
+)
 @click.pass_context
-def validate(ctx: click.Context, /, **_: Any) -> None:
+def validate(ctx: click.Context, /, shortcuts: int, **_: Any) -> None:
     """Check tasks without a model.
 
     Each must load and set up, its solution() must score 1, and an empty answer must not.
+    In a sandbox, no known shortcut may be paid.
     """
     from rollpool.cli.commands.authoring.validate_debug import validate_all
 
-    raise SystemExit(validate_all(raw_flags(ctx)))
+    raise SystemExit(validate_all(raw_flags(ctx), shortcuts))
 
 
 @click.command(cls=Configurable, params=_run_flags("taskset", *_ENVIRONMENT, *_HARNESS, *_MODEL))

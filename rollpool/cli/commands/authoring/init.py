@@ -15,7 +15,9 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
 _SECTION = re.compile(r"^#if (not )?(\w+)\n(.*?)^#end\n", re.MULTILINE | re.DOTALL)
 
 
-def create(where: str, tools: bool, harness: bool) -> None:
+def create(where: str, tools: bool, harness: bool, repository: bool) -> None:
+    if repository and (tools or harness):
+        raise UsageError("--repository is played with the bash harness, so give it alone.")
     folder = Path(where)
     name = folder.name or folder.absolute().name
     words = re.split("[-_]", name)
@@ -34,6 +36,11 @@ def create(where: str, tools: bool, harness: bool) -> None:
     files |= {f"{module}/{stem}.py": f"{stem}.py" for stem in ("__init__", "taskset")}
     files |= {f"{module}/{stem}.py": f"{stem}.py" for stem in wanted if wanted[stem]}
     files[f"tests/test_{module}.py"] = "test.py"
+    if repository:
+        files[f"{module}/taskset.py"] = "repository_taskset.py"
+        files[f"{module}/project/stats.py"] = "repository_code.py"
+        files[f"tests/test_{module}.py"] = "repository_test.py"
+    wanted["repository"] = repository
     try:
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise UsageError(f"{folder} is not empty. Choose another name, or move it away.")

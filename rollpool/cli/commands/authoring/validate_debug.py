@@ -33,20 +33,25 @@ _VERDICTS = "passed", "not fully checked", "failed"
 _FAILURES_IN_FULL, _MOST_CHARACTERS = 20, 4000
 
 
-def validate_all(configs: list[RawFlags]) -> int:
+def validate_all(configs: list[RawFlags], shortcuts: int) -> int:
     status = 0
     for raw in configs:
         flags = without_model(raw)
         taskset = resolve(flags.taskset, dict(flags.settings), STAND_IN)
         most = flags.tasks or (_TASKS_IF_ENDLESS if taskset.endless else None)
         status |= in_foreground(
-            partial(_validate, taskset, flags.agent(), most, flags.concurrency or 16)
+            partial(_validate, taskset, flags.agent(), most, flags.concurrency or 16, shortcuts)
         )
     return status
 
 
 async def _validate(
-    taskset: Taskset[Task], agent: Agent, most: int | None, at_once: int, foreground: Foreground
+    taskset: Taskset[Task],
+    agent: Agent,
+    most: int | None,
+    at_once: int,
+    shortcuts: int,
+    foreground: Foreground,
 ) -> int:
     foreground.break_stalls()
     session, name = LocalSession(foreground, taskset, agent), taskset_name(taskset)
@@ -57,7 +62,7 @@ async def _validate(
             _say("The prompt of task 0:")
             for message in opening_messages(item[1]):
                 _show_message(message)
-        findings = await validate(session, *item)
+        findings = await validate(session, *item, shortcuts=item[0] < shortcuts)
         failures = [text for verdict, text in findings if verdict == "failed"]
         verdicts["failed" if failures else "not fully checked" if findings else "passed"] += 1
         gaps.update(text for verdict, text in findings if verdict == "unchecked")
@@ -65,7 +70,7 @@ async def _validate(
         for text in failures:
             if verdicts["failed"] > _FAILURES_IN_FULL:
                 text = shorten(" ".join(text.split()), 200)
-            _say(f"{label}: {shorten(text, _MOST_CHARACTERS)}")
+            _say(f"{label}: {shorten(text, 2 * _MOST_CHARACTERS)}")
 
     await each(tasks_of(taskset, 0, most), check, at_once)
     if not verdicts:
