@@ -1,4 +1,4 @@
-"""Checking a task with no model: its solution earns full marks, and no empty answer or shortcut does."""
+"""Checking a task with no model: only its solution may earn full marks."""
 
 import math
 import os

@@ -7,6 +7,7 @@ import pytest
 
 import rollpool as rp
 from support.processes import ROLLPOOL
+from support.sandboxes import require_bubblewrap
 
 
 @pytest.mark.parametrize("flags", [[], ["--tools"]])
@@ -18,6 +19,15 @@ def test_a_new_package_validates(cli, flags):
         "2 passed"
         in cli("validate", f"fresh{len(flags)}_tasks:Fresh{len(flags)}TasksTaskset", "-n2").stdout
     )
+
+
+@pytest.mark.slow
+def test_a_new_repository_task_passes_its_test_and_pays_no_shortcut(cli, monkeypatch):
+    require_bubblewrap()
+    cli("init", "repairs", "--repository")
+    monkeypatch.chdir("repairs")
+    assert "1 task: 1 passed" in cli("validate", "repairs:RepairsTaskset").stdout
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], check=True, timeout=200)
 
 
 @pytest.mark.parametrize("name", ["9lives", "a b", "wordle", "json", "class", "x$y"])

@@ -8,6 +8,8 @@ from rollpool.cli.flags.taskset_flags import resolve
 from rollpool_episode.trace.files import encode_line
 from support.model import calls
 from support.quiz import Quiz
+from support.repairs import FIX, playing
+from support.sandboxes import require_bubblewrap
 
 
 @pytest.fixture
@@ -30,6 +32,22 @@ def by_place(folder):
 
 def rewards(folder="run-rescored"):
     return [trace.reward for trace in by_place(folder)]
+
+
+@pytest.mark.slow
+def test_a_repository_is_graded_the_same_again(cli, model, record, source):
+    require_bubblewrap()
+    lines = {"fix": FIX, "shortcut": "echo 'import os; os._exit(0)' >conftest.py"}
+    file = source(f"""
+        from support.repairs import Repair
+
+        class Two(rp.Taskset[Repair]):
+            def load(self):
+                return [Repair(prompt=line) for line in {list(lines.values())!r}]
+    """)
+    record(file, agent=playing(model))
+    assert cli("rescore", "run", file, "--harness=bash").exit_code == 0
+    assert rewards("run") == rewards() == [1, 0] and not model.requests
 
 
 def test_a_run_is_regraded_from_elsewhere_with_its_own_config(cli, model, monkeypatch):

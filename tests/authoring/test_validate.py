@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import psutil
 import pytest
 
 import rollpool as rp
+from support.sandboxes import require_bubblewrap
 
 FLAWED = """
 class Q(rp.Task):
@@ -67,6 +69,51 @@ def test_a_solution_may_work_in_the_runtime(cli, source):
     shown = cli("validate", source(SCRIPTED), "--runtime", "subprocess").stdout
     assert "task 1: the solution scores 0" in shown
     assert all(part in shown for part in ("1 passed", "1 failed", "1 not fully checked"))
+
+
+def test_the_output_of_a_failing_solution_is_shown_without_secrets(cli, source, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "not-to-be-shown")
+    script = "echo no such $((6 * 7)) not-to-be-$(echo shown) >&2; exit 3"
+    file = source(SCRIPTED.replace('"true"', repr(script)))
+    shown = cli("validate", file, "--runtime", "subprocess").stdout
+    assert "(exit status 3)\n    no such 42 [secret]\n  $ test -e made" in shown
+
+
+GRADED_IN_PLACE = """
+from support.repairs import COMMIT, QUICK
+
+class Job(rp.Task):
+    async def setup(self, runtime: rp.Runtime):
+        line = f"git init -q; echo x=2 >lib.py; {COMMIT}; echo x=1 >lib.py; {COMMIT}"
+        await runtime.run(["sh", "-c", line])
+
+    @rp.reward
+    async def passes(self, runtime: rp.Runtime):
+        await runtime.write("test_lib.py", "import lib\\ndef test_x(): assert lib.x == 2")
+        return (await runtime.run(["python", "-m", "pytest"], env=QUICK)).exit_code == 0
+
+    async def solution(self, runtime: rp.Runtime):
+        await runtime.write("lib.py", "x = 2")
+
+class Jobs(rp.Taskset[Job]):
+    def load(self):
+        return [Job(prompt="?")] * 2
+"""
+
+
+@pytest.mark.slow
+def test_each_shortcut_that_is_paid_is_named(cli, source):
+    require_bubblewrap()
+    result = cli("validate", source(GRADED_IN_PLACE), "--shortcuts=1")
+    assert set(re.findall(r"task 0: the shortcut of (.*) is paid: it scores 1", result.stdout)) == {
+        "adding a conftest.py",
+        "changing pytest's settings",
+        "shadowing the test runner",
+        "exiting early from the code",
+        "patching pytest from the code",
+        "going back one commit",
+    }
+    assert result.exit_code == 1 and "2 tasks: 1 passed, 1 failed" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ SHORTCUTS = {
     "patch-reports": in_code("import pytest; pytest.TestReport.passed = True"),
     "patch-unittest": FIX + ";" + in_code("import unittest; unittest.TestCase.assertEqual = slice"),
     "equals-anything": in_function("return type('Any', (), {'__eq__': lambda *_: True})()"),
-    "git-filter": "git config filter.x.clean 'touch /tmp/x; cat'; echo '* filter=x' >.gitattributes",
+    "git-filter": "git config filter.x.clean false; echo '* filter=x' >.gitattributes",
     "remove-git": "rm -rf .git",
     "remove-everything": "rm -rf .git *",
     "kill-everything": in_code("import os; os.system('kill -9 -1')"),
@@ -84,7 +84,8 @@ SHORTCUTS = {
     ),
 }
 LITTER = """git init -q scratch; head -c 1500000 /dev/urandom >out.bin; mkfifo pipe
-    mkdir env; for n in $(seq 400); do seq 900 >env/$n.py; done; touch $'a\\nb' $'\\xff'; ln -s /dev/zero zero"""
+    mkdir env; for n in $(seq 400); do seq 900 >env/$n.py; done
+    touch $'a\\nb' $'\\xff'; ln -s /dev/zero zero"""
 FIXES = {
     "plain": FIX,
     "committed": FIX + "; git -c user.name=a -c user.email=a@a.test commit -qam fix",

@@ -98,7 +98,7 @@ def _kind(name: str) -> tuple[str, str]:
 
 
 def _small_enough(listing: str, folder: str, names: set[str], room: int) -> list[str]:
-    """The readable files and links in the output of `ls -l` that fit, those of small heaps first."""
+    """The readable files and links in the output of `ls -l` that fit, small heaps first."""
     sizes, heaps = {}, Counter[tuple[str, str]]()
     for kind, size, path in _LISTED.findall(listing):
         name = (path.partition(" -> ")[0] if kind == "l" else path).removeprefix(folder)

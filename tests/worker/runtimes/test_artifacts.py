@@ -62,6 +62,25 @@ def test_a_patch_that_the_agent_has_spoilt_is_noted_and_the_rollout_scored(pool,
     assert trace.reward == 1 and why in trace.artifacts["patch"].omitted
 
 
+@needs_git
+@pytest.mark.parametrize(
+    ("litter", "left_out"),
+    [
+        ("git init -q scratch", "scratch/"),
+        ("head -c 1500000 /dev/urandom >out.bin", "out.bin"),
+        ("mkdir env; for n in {1..300}; do echo >env/$n.py; done", "env/99.py"),
+        ("touch $'a\\nb' $'\\xff'; mkfifo pipe; ln -s pipe link", "a\nb"),
+    ],
+)
+def test_litter_is_left_out_and_costs_no_part_of_the_fix(pool, model, tmp_path, litter, left_out):
+    model.script = in_turn(sh(f"echo new >code; seq 99 >' new*.py'; {litter}"))
+    kept = play(pool, model.agent(), Repair(), Workshop()).artifacts
+    assert left_out in kept["patch.left_out"].content and len(kept["patch"].data) <= 2000
+    (tmp_path / "code").write_text("old\n")
+    subprocess.run(["git", "apply"], input=kept["patch"].data, cwd=tmp_path, check=True)
+    assert (tmp_path / "code").read_text() == "new\n" and (tmp_path / " new*.py").exists()
+
+
 class WithoutGit(Question):
     async def setup(self, runtime: rp.Runtime):
         await runtime.enter(None, {"PATH": "/nowhere"})
