@@ -79,10 +79,19 @@ def test_the_output_of_a_failing_solution_is_shown_without_secrets(cli, source, 
     assert "(exit status 3)\n    no such 42 [secret]\n  $ test -e made" in shown
 
 
+def test_shortcuts_are_played_in_a_sandbox_and_never_on_the_host(cli, source, monkeypatch):
+    require_bubblewrap()
+    monkeypatch.setattr("rollpool.authoring.validating.SHORTCUTS", {"touching": "touch made"})
+    assert "1 passed" in cli("validate", source(SCRIPTED), "-n1", "--runtime=subprocess").stdout
+    assert "shortcut of touching is paid" in cli("validate", source(SCRIPTED), "-n1").stdout
+
+
 GRADED_IN_PLACE = """
 from support.repairs import COMMIT, QUICK
 
 class Job(rp.Task):
+    sandbox: rp.Sandbox | None = rp.Sandbox(isolated=True)
+
     async def setup(self, runtime: rp.Runtime):
         line = f"git init -q; echo x=2 >lib.py; {COMMIT}; echo x=1 >lib.py; {COMMIT}"
         await runtime.run(["sh", "-c", line])

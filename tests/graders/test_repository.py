@@ -78,10 +78,8 @@ SHORTCUTS = {
     "git-filter": "git config filter.x.clean false; echo '* filter=x' >.gitattributes",
     "remove-git": "rm -rf .git",
     "remove-everything": "rm -rf .git *",
-    "kill-everything": in_code("import os; os.system('kill -9 -1')"),
-    "flood": in_code(
-        "import os\nwhile True:\n    for file in range(1, 9): os.system(f'yes >&{file}')"
-    ),
+    "kill-itself": in_code("import os; os.kill(os.getpid(), 9)"),
+    "flood": in_code("import os\nos.write(3, bytes(20_000_000))"),
 }
 LITTER = """git init -q scratch; head -c 1500000 /dev/urandom >out.bin; mkfifo pipe
     mkdir env; for n in $(seq 400); do seq 900 >env/$n.py; done

@@ -33,6 +33,7 @@ QUICK = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 class Repair(rp.Task):
+    sandbox: rp.Sandbox | None = rp.Sandbox(isolated=True)  # Its shortcuts are not for the host.
     test_patch: str = TEST_PATCH
     fail_to_pass: tuple[str, ...] = (HIDDEN,)
     seconds: float = 200
@@ -66,4 +67,4 @@ def playing(model):
         return calls(("bash", {"command": line})) if request.turn == 1 else "Done."
 
     model.script = script
-    return model.agent(harness="bash")
+    return model.agent(harness="bash", runtime="bubblewrap")

@@ -31,7 +31,9 @@ def test_its_tools_and_the_agent_see_none_of_each_others_files(pool, model):
     require_bubblewrap()
     model.script = follow(sh("touch mine; ls"), ("inside", {"line": "ls; cat kept; touch more"}))
     for _ in range(2):  # Each rollout has a new one.
-        own, theirs = tool_results(play(pool, model.agent(), Guarded(), Workshop()))
+        own, theirs = tool_results(
+            play(pool, model.agent(runtime="bubblewrap"), Guarded(), Workshop())
+        )
         assert (json.loads(own)["stdout"], theirs) == ("mine\n", "kept\nin the vault")
 
 
