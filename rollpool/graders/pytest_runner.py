@@ -39,9 +39,8 @@ def probe(job: "dict[str, Any]") -> str:
     shadows = []
     for path in job["new"]:
         folder = "src/" if path.startswith("src/") else ""
-        top = path[len(folder) :].partition("/")[0]
-        name = top.partition(".")[0]
-        is_new = name.isidentifier() and not os.path.lexists(folder + top)
+        name = path[len(folder) :].partition("/")[0].partition(".")[0]
+        is_new = name.isidentifier() and not any(glob.glob(folder + name + e) for e in ("", ".py"))
         if is_new and (name in sys.modules or find_spec(name)):
             shadows.append(path)
     return json.dumps(shadows)

@@ -30,6 +30,7 @@ NOT_RUN = {
     "sbatch ": "needs Slurm; tests/deploy/ starts a cluster",
     "docker": "needs a container engine",
     "--runtime daytona": "needs an account; tests/worker/runtimes/ has a mock of the provider",
+    'repo="/testbed"': "needs an image; tests/graders/ grades a repository of its own",
     "kubectl ": "needs a Kubernetes cluster",
     "harbor:": "needs a container engine; tests/adapters/ runs Podman",
     "openenv:": "needs an OpenEnv server; tests/adapters/ starts some",
