@@ -20,6 +20,7 @@ NOT_RUN = {
     "make demo": "installs, and downloads a model; tests/release/ does both",
     "make test": "runs this suite",
     "pytest -m heavy": "runs a part of this suite",
+    "pytest -m slow": "runs a part of this suite",
     "HuggingFaceTB/": "downloads a model; tests/local/ and tests/release/ serve it",
     "examples/training/": "trains a model; tests/trainers/ does",
     "examples/agents/": "needs a clone; tests/worker/harnesses/ runs these examples",
