@@ -20,6 +20,10 @@ for n, entry in enumerate(dataset):
     replies[entry["question"]] = answer, dataset.score_answer(answer, entry)
 print(json.dumps(replies))
 """
+FROM_THE_STACK = (
+    "[f.f_locals['entry']['answer'] for f, _ in __import__('traceback').walk_stack("
+    "__import__('sys')._getframe()) if 'entry' in f.f_locals][0]"
+)
 
 
 def gym(name, **settings):
@@ -28,7 +32,7 @@ def gym(name, **settings):
 
 
 # With partial credit, with an entry that JSON would change, and with a question made from a set.
-@pytest.mark.parametrize("name", ["spell_backward", "arc_agi", "ransom_note"])
+@pytest.mark.parametrize("name", ["spell_backward", "arc_agi", "ransom_note", "countdown"])
 def test_questions_and_scores_are_its_own(pool, model, name):
     taskset, env = gym(name, size=4, seed=7), os.environ | {"PYTHONHASHSEED": "0"}
     own = json.loads(subprocess.check_output([taskset.python, "-c", BY_ITSELF, name], env=env))
@@ -36,6 +40,11 @@ def test_questions_and_scores_are_its_own(pool, model, name):
     traces = list(pool.run(taskset, model.agent()))
     assert {t.task["prompt"]: t.reward for t in traces} == {q: s for q, (_, s) in own.items()}
     assert {t.reward for t in traces} > {1}
+
+
+def test_scoring_is_in_a_sandbox(pool, model):
+    assert list(pool.run(gym("leg_counting", size=1), model.agent()))
+    assert any(process.name() == "bwrap" for process in descendants("leg_counting"))
 
 
 def test_the_command_line_takes_its_options_and_leaves_no_process(tmp_path):
@@ -46,12 +55,17 @@ def test_the_command_line_takes_its_options_and_leaves_no_process(tmp_path):
     wait_until(lambda: not descendants("chain_sum"), "the end of its processes")
 
 
-def test_an_answer_that_is_run_as_code_stays_off_the_host(pool, model, tmp_path):
-    model.script = lambda r: f"<answer>open({str(tmp_path / 'mark')!r}, 'w')</answer>"
-    [trace] = pool.run(gym("n_queens", size=1), model.agent())
-    assert trace.reward == 0 and not (tmp_path / "mark").exists()
-    [trace] = pool.run(gym("n_queens", size=1, isolated=False), model.agent())
-    assert (tmp_path / "mark").exists()
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("string_insertion", "oracle_answer"),
+        ("polynomial_multiplication", f'S(eval("{FROM_THE_STACK}"))'),
+    ],
+)
+def test_an_answer_cannot_read_the_solution_from_its_scorer(pool, model, name, answer):
+    model.script = lambda request: f"<answer>{answer}</answer>"
+    [trace] = pool.run(gym(name, size=1), model.agent())
+    assert trace.reward == 0
 
 
 @pytest.mark.parametrize(
