@@ -2,10 +2,12 @@
 
 import secrets
 import shutil
+import tempfile
 
 import pytest
 
-from support.isolation import ROOT, TIMEOUT_S, run_isolated
+from support.containers import TOOLS, private_podman
+from support.isolation import ROOT, TIMEOUT_S, call, run_isolated
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(TIMEOUT_S)]
 ISOLATED = ROOT / "tests/deploy/isolated"
@@ -44,12 +46,17 @@ def test_on_slurm(tmp_path):
 @pytest.mark.skipif(
     not (ROOT / ".tools/validators/conda").exists(), reason="run .ci/install-validators"
 )
-def test_the_commands_of_compose(tmp_path):
+@pytest.mark.skipif(not (TOOLS / "python.tar").exists(), reason="run .ci/install-runtimes")
+def test_the_commands_of_compose_in_the_image(tmp_path):
     from huggingface_hub import snapshot_download
 
     files = ["*.json", "*.safetensors", "*.txt"]
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
     job = {"MODEL": model, "TASKS": "2", "MAX_TOKENS": "4"}
-    run_isolated(
-        ISOLATED / "in_compose.py", tmp_path, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", **job
-    )
+    job |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory(prefix="images-") as store:
+        with private_podman(store) as env:
+            podman = shutil.which("podman", path=env["PATH"])
+            call(podman, "import", TOOLS / "python.tar", "docker.io/python:3.11-slim-bookworm")
+            call(podman, "build", "--pull-never", "--layers=false", "--tag=rollpool", ROOT)
+        run_isolated(ISOLATED / "in_compose.py", tmp_path, IMAGE_STORE=store, **job)

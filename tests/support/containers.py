@@ -44,8 +44,11 @@ def or_skip(*command, env=None):
 
 
 @contextlib.contextmanager
-def private_podman():
-    """Yields the variables under which `podman` and `buildah` run in a private mount namespace."""
+def private_podman(store=None):
+    """Yields the variables under which `podman` and `buildah` run in a private mount namespace.
+
+    Images that are to outlast it go in the folder `store`.
+    """
     programs = [shutil.which(name) for name in ("podman", "buildah")]
     if not (all(programs) and (TOOLS / "image.tar").exists()):
         pytest.skip("needs podman, buildah and an image; .ci/install-runtimes installs them")
@@ -57,7 +60,7 @@ def private_podman():
         if not holder.stdout.readline():
             pytest.skip("needs root, to make a mount namespace")
         is_overlay = subprocess.getoutput(f"stat -f -c %T {folder}") == "overlayfs"
-        storage = _STORAGE.format("vfs" if is_overlay else "overlay", folder)
+        storage = _STORAGE.format("vfs" if is_overlay else "overlay", store or folder)
         Path(folder, "storage.conf").write_text(storage)
         Path(folder, "containers.conf").write_text(_CONTAINERS)
         for program in programs:

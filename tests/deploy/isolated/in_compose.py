@@ -1,7 +1,7 @@
-"""The commands of compose.yaml and of the Kubernetes manifests, started without an engine.
+"""The commands of compose.yaml and of the Kubernetes manifests, in the Dockerfile's image.
 
-Each container is a set of namespaces with its own address, on a bridge that leads nowhere. It has
-its volumes and variables, but this machine's files and user in place of an image.
+Podman runs each container at its own address, on a bridge that leads nowhere. The model server
+runs on this machine's files, since its image would need PyTorch.
 """
 
 import json
@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import rollpool as rp
+from support.containers import private_podman
 from support.isolation import PATIENCE_S, ROOT, call, until
 from support.processes import Cluster
 
@@ -27,6 +28,7 @@ class Engine(Cluster):
         self._addresses = (f"10.0.0.{n}" for n in range(2, 99))
         self._hosts = folder / "hosts"
         self._hosts.write_text("127.0.0.1 localhost\n")
+        self._names = {}
         call("sh", "-ec", "ip link add lan type bridge; ip link set lan up")
 
     def run(self, name, command, env, volumes):
@@ -34,21 +36,25 @@ class Engine(Cluster):
         address = next(self._addresses)
         with self._hosts.open("a") as hosts:
             hosts.write(f"{address} {name}\n")
+        container = f"{name}-{address}"
+        if name != "model":
+            command = [
+                *("podman", "run", f"--name={container}", "--network=host", "--cap-drop=ALL"),
+                *("--security-opt=no-new-privileges", "--http-proxy=false", "--no-healthcheck"),
+                *("--no-hosts", f"--volume={self._hosts}:/etc/hosts:ro"),
+                *(f"--volume={volume}:{path}{':ro' * ro}" for volume, path, ro in volumes),
+                *(f"--env={key}={value}" for key, value in env.items()),
+                *("localhost/rollpool", *command),
+            ]
         steps = [
-            "echo; read plugged",
-            f"hostname {name}; ip link set lo up",
+            "echo; read plugged; ip link set lo up",
             f"ip addr add {address}/24 dev eth0; ip link set eth0 up",
-            f"mount --bind {self._hosts} /etc/hosts; mount -t tmpfs none /srv; mkdir {HOME}",
+            f"exec {shlex.join(command)}",
         ]
-        for volume, path, read_only in volumes:
-            (source := self.folder / volume).mkdir(exist_ok=True)
-            steps += [f"mkdir {path}; mount --bind {'-r' * read_only} {source} {path}"]
-        script = "\n".join([*steps, f"cd {HOME}; exec {shlex.join(command)}"])
         process = self.start(
-            ["unshare", "--net", "--mount", "--uts", "sh", "-ec", script],
-            env=os.environ | env,
-            stdin=subprocess.PIPE,
+            ["unshare", "--net", "sh", "-ec", "\n".join(steps)], stdin=subprocess.PIPE
         )
+        self._names[process] = None if name == "model" else container
         process.stdout.readline()
         cable = f"veth{process.pid}"
         call("ip", "link", "add", cable, "type", "veth", "peer", "eth0", "netns", process.pid)
@@ -58,7 +64,8 @@ class Engine(Cluster):
 
     def exec(self, container, *command):
         assert container.poll() is None, self.log.read_text()
-        enter = ["nsenter", f"--target={container.pid}", "--net", "--mount", "--uts"]
+        enter = ["nsenter", f"--target={container.pid}", "--net"]
+        enter += ["podman", "exec", name] if (name := self._names[container]) else []
         return subprocess.run([*enter, *command], capture_output=True, text=True)
 
     def healthy(self, container, *check):
@@ -67,9 +74,12 @@ class Engine(Cluster):
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    engine = Engine(tmp_path_factory.mktemp("volumes"))
-    yield engine
-    engine.close()
+    with private_podman(os.environ["IMAGE_STORE"]) as env:
+        os.environ.update(env)
+        engine = Engine(tmp_path_factory.mktemp("engine"))
+        yield engine
+        engine.close()
+        call("podman", "rm", "--all", "--force", "--time=0")
     print(engine.log.read_text())
 
 
@@ -89,8 +99,6 @@ def compose(engine):
         volumes = [
             (v["source"], v["target"], v.get("read_only", False)) for v in service["volumes"]
         ]
-        for _, path, _ in volumes:  # Or the volume would belong to root.
-            assert path in (ROOT / "Dockerfile").read_text().split()
         env = service.get("environment", {})
         containers[name] = [
             engine.run(name, service["command"], env, volumes) for _ in range(scale)
@@ -105,10 +113,12 @@ def test_a_job_runs_on_scaled_workers(engine, compose):
     workers = compose("worker", scale=2)
     [job] = compose("job")
     assert job.wait(PATIENCE_S) == 0
-    traces = list(rp.read_traces(next((engine.folder / "runs").iterdir())))
+    runs = Path(call("podman", "volume", "inspect", "--format={{.Mountpoint}}", "runs"))
+    traces = list(rp.read_traces(next(runs.iterdir())))
     assert [trace.status for trace in traces] == ["ok", "ok"]
     assert all(trace.usage.completion_tokens for trace in traces)
-    assert engine.exec(workers[0], "ls", HOME).stdout.split() == ["worker-key"]
+    seen = engine.exec(workers[0], "sh", "-c", f"id -u; find {HOME} -type f").stdout
+    assert seen.split() == ["10001", f"{HOME}/worker-key/worker.key"]
     for container in (model, *workers):
         container.terminate()
     assert [worker.wait(PATIENCE_S) for worker in workers] == [0, 0]
