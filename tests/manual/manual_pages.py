@@ -30,6 +30,7 @@ NOT_RUN = {
     "nodes=rp.Elastic": "needs Ray; tests/deploy/ starts a cluster",
     "sbatch ": "needs Slurm; tests/deploy/ starts a cluster",
     "docker": "needs a container engine",
+    'prepare_network="open"': "installs from a registry; tests/worker/runtimes/ prepares tasks",
     "--runtime daytona": "needs an account; tests/worker/runtimes/ has a mock of the provider",
     'repo="/testbed"': "needs an image; tests/graders/ grades a repository of its own",
     "kubectl ": "needs a Kubernetes cluster",
