@@ -47,6 +47,7 @@ def test_root_can_install(isolating, model):
     if isolating.name == "bubblewrap":
         pytest.skip("it has no image here")
     line = """set -e; mkdir -m 0 locked; touch locked/file; chown 7:7 locked/file
+    mkdir /etc/a.new; perl -e 'rename "/etc/a.new", "/etc/a" or die'; rm -r /etc/default
     mkdir -p repo /var/lib/apt/lists/partial /var/cache/apt/archives/partial; : > repo/Packages
     echo "deb [trusted=yes] copy:$PWD/repo ./" > /etc/apt/sources.list; apt-get update"""
     (result,) = work(isolating.pool, model, sh(line), **isolating())

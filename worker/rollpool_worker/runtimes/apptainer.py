@@ -24,6 +24,10 @@ from rollpool_worker.runtimes.images import ImageConfig, turn_to_make
 from rollpool_worker.runtimes.node_files import locked
 
 _TRANSPORT = re.compile(r"[a-z-]+://|(docker-archive|docker-daemon|oci-archive|oci):")
+_MOUNT = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec"]
+_MOUNT += ['mount -t overlay -o "userxattr,$1" overlay "$2"; shift 2; exec "$@"', "sh"]
+_ALWAYS_MOUNTED = "/dev", "/proc", "/sys", "/etc/resolv.conf"
+_mounts_overlay: dict[int, bool] = {}  # By an image's device: whether `_MOUNT` works over it.
 
 
 class Apptainer(LocalRuntime):
@@ -74,24 +78,47 @@ class Apptainer(LocalRuntime):
             await asyncio.to_thread(leftovers.remove_tree, scratch)
 
     async def launch(self, name: str, sandbox: Sandbox) -> socket.socket:
-        for part in ("overlay", "scratch"):
-            (self.folder / part).mkdir()
-        command = [
-            *(self._program, "--quiet", "exec", "--userns", "--containall", "--no-init"),
-            *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd,home,tmp", "--cwd=/"),
-            *([] if os.geteuid() else [f"--add-caps={','.join(ROOTS_CAPABILITIES)}"]),
-            *([] if self.shares_network(sandbox) else ["--net", "--network=none"]),
-            *([f"--overlay={self.snapshot}/overlay:ro"] if self.snapshot else []),
-            *(f"--overlay={self.folder}/overlay", f"--workdir={self.folder}/scratch"),
-            "--hostname=sandbox",
-            f"--bind={self._python}:{portable_python.INSIDE}:ro",
-            *(f"--bind={source}:{inside}:ro" for source, inside in self.program_mounts()),
-            *(f"--bind={path}:{path}:ro" for path in sandbox.mounts),
-            *(str(self._image), *portable_python.COMMAND),
-        ]
         # None of the worker's variables: APPTAINER_BIND and its like would widen the sandbox.
         env = {"PATH": os.environ.get("PATH", os.defpath), "APPTAINER_CONFIGDIR": str(self.folder)}
+        if (device := self._image.stat().st_dev) not in _mounts_overlay:
+            trial = self._command(sandbox, self.folder / "trial", mounts_overlay=True)
+            failure = await run_program([*trial[:-1], "-c", ""], self.folder / "log", env)
+            _mounts_overlay.setdefault(device, not failure)
+        command = self._command(sandbox, self.folder, _mounts_overlay[device])
         return self.spawn(command, env, str(self.folder))
+
+    def _command(self, sandbox: Sandbox, folder: Path, mounts_overlay: bool) -> list[str]:
+        """Under Apptainer's own kernel overlay, folders can be neither moved nor removed, which
+        breaks dpkg. So we mount a sound one. Where we cannot, Apptainer uses FUSE, which is sound.
+        """
+        for part in "overlay/upper", "overlay/work", "scratch", "root":
+            (folder / part).mkdir(parents=True)
+        binds = [(str(self._python), portable_python.INSIDE), *self.program_mounts()]
+        binds += [(path, path) for path in sandbox.mounts]
+        if mounts_overlay:
+            for source, inside in [*binds, *((path, path) for path in _ALWAYS_MOUNTED)]:
+                (point := folder / "overlay/upper" / inside[1:]).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                point.mkdir(exist_ok=True) if os.path.isdir(source) else point.touch()
+            lower = f"{self.snapshot}/overlay/upper:" * bool(self.snapshot) + str(self._image)
+            layers = (
+                f"lowerdir={lower},upperdir={folder}/overlay/upper,workdir={folder}/overlay/work"
+            )
+            before, root = [*_MOUNT, layers, f"{folder}/root"], ["--writable", f"{folder}/root"]
+        else:
+            frozen = [f"--overlay={self.snapshot}/overlay:ro"] if self.snapshot else []
+            before, root = [], [*frozen, f"--overlay={folder}/overlay", str(self._image)]
+        is_root = mounts_overlay or not os.geteuid()
+        return [
+            *(*before, self._program, "--quiet", "exec", "--userns", "--containall", "--no-init"),
+            *("--no-eval", "--no-privs", "--no-mount=hostfs,bind-paths,cwd,home,tmp", "--cwd=/"),
+            *([f"--add-caps={','.join(ROOTS_CAPABILITIES)}"] if is_root else []),
+            *([] if self.shares_network(sandbox) else ["--net", "--network=none"]),
+            *(f"--workdir={folder}/scratch", "--hostname=sandbox"),
+            *(f"--bind={source}:{inside}:ro" for source, inside in binds),
+            *(*root, *portable_python.COMMAND),
+        ]
 
     async def freeze(self, into: Path) -> int:
         await self.halt()
