@@ -259,8 +259,8 @@ class BatchStream(Stream):
 
     def _on_prepared(self, step: Rollout, _: Trace | Exception) -> None:
         """A failure needs no notice, since the task's rollouts will meet it too."""
-        del self._preparations[step.task.needs.key]
-        step.release()
+        if found := self._preparations.pop(step.task.needs.key, None):
+            found.release()
 
     def _stop_preparing(self) -> None:
         while self._preparations:
@@ -272,6 +272,7 @@ class BatchStream(Stream):
         """`updates` is how many the policy had had when the rollout was submitted."""
         if isinstance(trace, Exception):
             raise trace
+        self._on_prepared(rollout, trace)  # Or steps would pile up on nodes that never have room.
         if work := self._work.get(group):
             del work.running[trace.id]
             self._in_flight -= 1

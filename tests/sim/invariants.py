@@ -3,6 +3,7 @@
 from collections import Counter
 
 from rollpool_broker.core.state import Stage
+from rollpool_protocol.messages.wire import PREPARATION
 
 
 def check_ledger(ledger):
@@ -17,9 +18,10 @@ def check_ledger(ledger):
             assert lease.rollout.stage in (Stage.LEASED, Stage.RELEASED)
             leases[lease.id] = lease
             users[lease.job] += 1
-            running[lease.job] += 1
+            running[lease.job] += lease.rollout.task.rollout_index != PREPARATION
 
     queues = [job.queue for job in ledger.backlog.values()] + [c.queue for c in ledger.cohorts]
+    queues += [job.preparations for job in ledger.backlog.values()]
     queued = 0
     for run in ledger.runs.values():
         if ledger.clients.get(run.client) is run:

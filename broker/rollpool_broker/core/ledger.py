@@ -120,7 +120,8 @@ class Ledger:
         self._move(rollout, QUEUED)
         self.history.queued(rollout)
         job = rollout.job
-        queue = rollout.queue = job.queue if cohort is None else cohort.queue
+        queue = job.preparations if rollout.task.rollout_index == wire.PREPARATION else job.queue
+        queue = rollout.queue = queue if cohort is None else cohort.queue
         queue[rollout.serial] = rollout
         job.unsorted |= rollout.task.due > 0
         job.stuck_at = -1
@@ -140,7 +141,7 @@ class Ledger:
         if job.has_sandboxes and worker.hello and rollout.task.rollout_index != wire.WHOLE_GROUP:
             lease.node, lease.needs = self.sandbox_nodes.get(worker.hello.node), rollout.task.needs
             if lease.node is not None:
-                lease.node.add(lease.id, lease.needs, self.now)
+                lease.node.add(lease.id, rollout.task, self.now)
         rollout.attempts += 1
         self.history.leased(rollout, worker.name)
         self.save_standing(rollout)
@@ -159,7 +160,7 @@ class Ledger:
     def bind(self, rollout: Rollout, id: int, worker: Worker) -> Lease:
         job = rollout.job
         lease = worker.leases[id] = rollout.lease = Lease(id, rollout, job, worker)
-        job.running += 1
+        job.running += rollout.task.rollout_index != wire.PREPARATION
         if job.spec.requires is not None:
             worker.use(job.spec.requires.resources, 1)
         job.references += 1
@@ -175,7 +176,7 @@ class Ledger:
         job = lease.job
         del lease.worker.leases[lease.id]
         lease.rollout.lease = None
-        job.running -= 1
+        job.running -= lease.rollout.task.rollout_index != wire.PREPARATION
         if job.spec.requires is not None:
             lease.worker.use(job.spec.requires.resources, -1)
         if lease.node is not None:

@@ -84,7 +84,7 @@ class Job:
     rate_limits: RateLimits | None
     open: bool = True  # Its client may send more tasks.
     references: int = 0  # From rollouts and leases. A closed job ends when none is left.
-    running: int = 0  # Its leases.
+    running: int = 0  # Its leases, less those of preparations.
     queue: Queue = field(default_factory=OrderedDict)
     offered_at: int = -1  # The worker index's generation when every worker had been sent the job.
     dispatch_from: float | None = None  # None until a first worker has loaded the job.
@@ -104,6 +104,8 @@ class Job:
     blocked_at: float = -math.inf  # When that was last so.
     # For admission to the nodes' sandboxes.
     has_sandboxes: bool = False
+    preparations: Queue = field(default_factory=OrderedDict)  # Steps that prepare tasks ahead.
+    awaited_node: SandboxNode | None = None  # Its next rollout waits for memory there.
     stuck_at: int = -1  # The ledger's `sandbox_changes` when none of its rollouts could start.
     sandboxes_blocked_at: float = -math.inf  # When that was last for want of room on the nodes.
     lacks_nodes: bool = False  # The nodes were full then, and not just busy starting others.
@@ -112,6 +114,10 @@ class Job:
     group_lengths: dict[str, list[int]] = field(default_factory=dict)  # Of finished siblings.
     unsorted: bool = False
     next_sort: float = -math.inf
+
+    @property
+    def share(self) -> float:
+        return (self.running + 1) / self.spec.priority
 
 
 @dataclass(slots=True, eq=False)

@@ -73,6 +73,9 @@ class Folder:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # A class's default is copied on workers too, which cannot read it.
+
     def __reduce__(self) -> tuple[Any, ...]:
         return self._of, (self.digest,)
 

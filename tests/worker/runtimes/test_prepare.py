@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import rollpool as rp
+from rollpool_worker.foreground.worker import Foreground
 from rollpool_worker.runtimes.node_cache import cached
 from rollpool_worker.runtimes.node_files import SandboxNode
 from support.containers import IMAGE
@@ -106,6 +107,52 @@ def test_a_snapshots_image_goes_with_its_node(podman, model, log, monkeypatch):
     assert snapshots() == before
 
 
+@pytest.mark.heavy
+def test_a_snapshot_is_made_again_if_its_image_is_pruned_or_its_base_replaced(
+    podman, model, log, monkeypatch
+):
+    def engine(*words):
+        return subprocess.check_output(["podman", *words], text=True).split()
+
+    def snapshots():
+        return set(engine("images", "--format={{.Repository}}:{{.Tag}}", "rollpool-snapshot"))
+
+    for name, value in podman.items():
+        monkeypatch.setenv(name, value)
+    base = f"localhost/moving-{os.getpid()}"
+    engine("tag", IMAGE, base)
+    before = snapshots()
+    agent = model.agent(runtime="docker", sandbox=rp.Sandbox(image=base))
+    try:
+        with rp.Pool(workers=1) as pool:
+            for runs in 1, 2:
+                assert play(pool, agent, Prepared(log=log.path)).fields["fresh"] == "first"
+                assert len(log.lines()) == runs
+                engine("rmi", *snapshots() - before)
+            assert play(pool, agent, Prepared(log=log.path)).reward == 1
+            [container] = engine("create", IMAGE, "true")
+            engine("commit", "--quiet", container, base)
+            engine("rm", container)
+            assert play(pool, agent, Prepared(log=log.path)).reward == 1
+            assert len(log.lines()) == 4
+    finally:
+        engine("rmi", base)
+
+
+@pytest.mark.parametrize("line", ['echo "cat $PWD/src/name" >tool', 'ln -s "$PWD/real" tool'])
+def test_files_that_name_their_own_folder_work_as_a_venvs_must(anywhere, model, log, line):
+    model.script = in_turn(sh("sh tool"))
+    task = Prepared(log=log.path, line=f"echo cat src/name >real; {line}")
+    trace = play(anywhere.pool, model.agent(**anywhere()), task, Workshop())
+    assert results(trace)[0]["stdout"] == "first set up\n"
+
+
+async def test_two_foreground_workers_give_their_images_different_names():
+    async with Foreground.open() as one, Foreground.open() as other:
+        names = {each._services.sandbox_node.new_folder_name().name for each in (one, other)}
+    assert len(names) == 2
+
+
 def test_the_network_can_be_open_for_prepare_alone(isolating, model, log):
     with socket.create_server(("127.0.0.1", 0)) as server:
         line = f"exec 3<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"
@@ -123,6 +170,17 @@ class Careless(Prepared):
         runtime.write("answer", self.answer)
 
 
+class Derived(Prepared):
+    _secret: str = ""
+
+    def model_post_init(self, _):
+        self._secret = self.answer
+
+    @rp.depends_on("repo")
+    def prepare(self, runtime: rp.Runtime):
+        runtime.write("answer", self._secret)
+
+
 class Misspelt(Prepared):
     @rp.depends_on("rpeo")
     async def prepare(self, runtime: rp.Runtime): ...
@@ -136,6 +194,7 @@ class HasAHelper(Question):
 def test_prepare_cannot_read_a_field_that_its_snapshot_is_not_keyed_by(pool, model, log):
     error = play(pool, model.agent(), Careless(log=log.path)).error
     assert error.message == "prepare reads the field 'answer'. Name it in @rp.depends_on."
+    assert "hides private" in play(pool, model.agent(), Derived(log=log.path)).error.message
     with pytest.raises(rp.UsageError, match="depends on 'rpeo', which is no field"):
         play(pool, model.agent(), Misspelt(log=log.path))
     assert play(pool, model.agent(), HasAHelper()).reward == 1
@@ -196,7 +255,9 @@ def test_the_next_groups_are_prepared_while_the_trainer_steps(model, log):
         batches = pool.batches(Repos(log=log.path, size=6), model.agent(), **settings)
         next(batches)
         wait_until(lambda: len(log.lines()) == 4, "the second batch's tasks")
-        assert len(model.requests) == pool.status()["finished"] == 4
+        status = pool.status()
+        assert len(model.requests) == status["finished"] == 4
+        assert status["queued"] == status["in_flight"] == 0
         with pool.updating(version=1):
             pass
         assert {trace.task["repo"] for trace in next(batches).traces} == {"repo2", "repo3"}

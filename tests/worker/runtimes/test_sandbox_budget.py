@@ -97,6 +97,49 @@ def test_commands_take_turns_at_the_cpus_and_their_wait_uses_up_no_limit(model, 
     assert max(trace.span.sandbox_s for trace in traces) > 4
 
 
+def test_a_call_that_begins_while_its_sibling_waits_for_cpus_is_not_charged_either(model, tmp_path):
+    class Hog(Question):
+        async def setup(self, runtime: rp.Runtime):
+            await until_made("admitted")
+            await runtime.run(["sh", "-c", f"touch {tmp_path}/hogged; sleep 5"])
+
+    class Pair(Question):
+        async def setup(self, runtime: rp.Runtime):
+            (tmp_path / "admitted").touch()
+            await until_made("hogged")
+
+    async def until_made(name):
+        while not (tmp_path / name).exists():
+            await asyncio.sleep(0.02)
+
+    both = calls(*[("bash", {"command": "echo ok"})] * 2)
+    model.script = lambda request: both if (request.prompt, request.turn) == ("pair", 1) else "42"
+    agent = model.agent(harness="bash", timeouts={"tool": 3}, sandbox=rp.Sandbox(cpus=1))
+    with rp.Pool(workers=1) as pool:
+        pool.submit(Quiz(), Hog(), agent)
+        assert results(play(pool, agent, Pair(prompt="pair"))) == ["ok\n"] * 2
+
+
+class Meeting(Question):
+    """Its two sandboxes each run a command that ends only once the other's has begun."""
+
+    folder: str
+
+    async def setup(self, runtime: rp.Runtime):
+        other, line = await runtime.fresh(), 'touch "$0"; until test -e "$1"; do sleep 0.02; done'
+        one, two = f"{self.folder}/one", f"{self.folder}/two"
+        await asyncio.gather(
+            runtime.run(["sh", "-c", line, one, two], timeout=20, check=True),
+            other.run(["sh", "-c", line, two, one], timeout=20, check=True),
+        )
+
+
+def test_a_rollout_never_waits_for_the_cpus_that_it_holds_itself(model, tmp_path):
+    with rp.Pool(workers=1) as pool:
+        task = Meeting(folder=str(tmp_path), sandbox=rp.Sandbox(cpus=1))
+        assert play(pool, model.agent(), task).error is None
+
+
 async def test_measured_use_keeps_new_sandboxes_out_and_lets_one_command_run(tmp_path):
     one, other = budget.NodeBudget(tmp_path, "one"), budget.NodeBudget(tmp_path, "other")
     one.cpus.change(measured=1000)
@@ -111,11 +154,11 @@ async def test_measured_use_keeps_new_sandboxes_out_and_lets_one_command_run(tmp
 
 async def test_a_sandbox_counts_for_what_its_programs_are_measured_to_use(tmp_path):
     node = SandboxNode(tmp_path, "worker")
-    runtime, share = Subprocess(node), NodeShare(node.budget, rp.Sandbox(cpus=1), nullcontext)
+    runtime, share = Subprocess(node), NodeShare(node.budget, rp.Sandbox(cpus=1), 1, nullcontext)
     runtime.folder.mkdir(parents=True)
     await runtime.start(tmp_path.name, rp.Sandbox())
     try:
-        await share.admit(at_once=False, runs_program=True)
+        await share.admit(runs_program=True)
         assert node.budget.cpus.is_busy()
         share.measure(runtime.channel)
         await node.budget.admit(0)  # It has turned out to be idle.

@@ -110,3 +110,10 @@ def test_a_named_run_waits_for_the_client_that_has_the_files(model, cluster, fil
     with rp.Pool.connect(cluster.address, run="named") as pool:
         trace = pool.submit(Quiz(), task, model.agent(), id="one").result(60)
     assert trace.fields == {"seen": "first\n"}
+
+
+def test_a_worker_need_not_have_the_folder_in_a_classs_default(tmp_path):
+    class Built(Question):
+        sandbox: rp.Sandbox | None = rp.Sandbox(build=rp.Folder(tmp_path / "on the client"))
+
+    assert "on the client" in repr(Built.model_fields["sandbox"].get_default().build)

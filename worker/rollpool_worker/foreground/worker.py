@@ -102,7 +102,8 @@ class Foreground:
 
     def __init__(self, folder: str, watch: Callable[[Event], None] | None) -> None:
         status = SharedStatus(Path(folder, "status"))
-        self._services = services = Services(status, log.warning, folder, "foreground")
+        name = secrets.token_hex(8)  # Its containers and images are named after it.
+        self._services = services = Services(status, log.warning, folder, name)
         services.core = _Core(watch)
         self._playing: dict[int, LocalRollout] = {}
         self._jobs = _Jobs(services, self._playing)

@@ -85,7 +85,7 @@ class RuntimeSlot(Part):
         is_playing = rollout.seat != MAIN or rollout.timing.stage == "rollout"
         self.agent_is_playing = is_playing and first is None
         self._opening: asyncio.Task[None] | None = None
-        self.share = NodeShare(self._node.budget, self.sandbox, self.waiting)
+        self.share = NodeShare(self._node.budget, self.sandbox, rollout.attempt.lease, self.waiting)
         self._is_prepared = rollout.job.plan.prepares and sandbox is None
         self._to_build = None if self.sandbox.image else self.sandbox.build
         self._in_use = contextlib.AsyncExitStack()  # Keeps what it starts from in the node's cache.
@@ -249,7 +249,9 @@ class RuntimeSlot(Part):
                 image = await self._in_use.enter_async_context(built(local, self._to_build))
                 self.sandbox = self.sandbox.model_copy(update={"image": image})
             await local.prepare(self.sandbox)
-            if self._is_prepared and local.has_snapshots:
+            if self._is_prepared and self._first is not self and self._first._local is not None:
+                local.snapshot = self._first._local.snapshot
+            elif self._is_prepared and local.has_snapshots:
                 with scope.paused():  # `prepare` has a deadline of its own.
                     snapshot = snapshots.snapshot(self._rollout, self, local)
                     local.snapshot = await self._in_use.enter_async_context(snapshot)
@@ -261,15 +263,17 @@ class RuntimeSlot(Part):
             if local is not None:
                 with scope.paused():
                     if local.is_on_node:
-                        await self._admit()
-                        await turn.enter_async_context(self._node.turn_to_start())
+                        runs_program = rollout.job.agent.harness not in LOOPS
+                        with self.waiting():
+                            await self.share.admit(runs_program and self._first is self)
+                            await turn.enter_async_context(self._node.turn_to_start())
                     else:
                         await local.rent(self._name(), self.sandbox)
             self._start_tried = True
             await self._call(scope, self.runtime.start, self._name(), self.sandbox)
         if local is not None and self.share.is_admitted:
             self.share.measure(local.channel)
-        if self._is_prepared and not (local and local.has_snapshots):
+        if self._is_prepared and not (local and local.snapshot):
             with scope.paused():
                 await snapshots.run_prepare(rollout, self)
             if local is not None:
@@ -277,13 +281,6 @@ class RuntimeSlot(Part):
         self.is_open = True
         if self._first is self and rollout.job.sandbox_offer is not None:
             rollout.services.core.report_started(rollout.attempt)
-
-    async def _admit(self) -> None:
-        rollout = self._rollout
-        slots = (part for part in rollout.parts if isinstance(part, RuntimeSlot))
-        at_once = rollout.seat != MAIN or any(slot.share.is_admitted for slot in slots)
-        runs_program = self._first is self and rollout.job.agent.harness not in LOOPS
-        await self.share.admit(at_once, runs_program)
 
     def _call(self, scope: Scope, method: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
         return self._rollout.services.user.call(

@@ -6,17 +6,20 @@ import contextlib
 import hashlib
 import json
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from rollpool_episode.api.preparing import inputs_of, prepared_from
 from rollpool_episode.api.runtime import Sandbox
 from rollpool_episode.errors import outage_code
+from rollpool_episode.shipping.rows import decode_task
 from rollpool_protocol.messages.events import ErrorCode
 from rollpool_worker.faults import Fault, error_text
-from rollpool_worker.runtimes.base import LocalRuntime
+from rollpool_worker.runtimes.base import UNMOVABLE, LocalRuntime
 from rollpool_worker.runtimes.leftovers import CACHE
 from rollpool_worker.runtimes.node_cache import cached
+from rollpool_worker.runtimes.node_files import locked
 from rollpool_worker.usercode.clock import Expired, Scope
 
 if TYPE_CHECKING:
@@ -30,12 +33,17 @@ def for_preparing(sandbox: Sandbox) -> Sandbox:
     return sandbox.model_copy(update={"network": sandbox.prepare_network, "allow": (), "block": ()})
 
 
-def snapshot(
+@contextlib.asynccontextmanager
+async def snapshot(
     rollout: RolloutContext, slot: RuntimeSlot, runtime: LocalRuntime
-) -> contextlib.AbstractAsyncContextManager[Path]:
-    """The task's snapshot, which is kept while it is open. Raises Fault if `prepare` fails."""
+) -> AsyncIterator[Path | None]:
+    """The task's snapshot, which is kept while it is open. Raises Fault if `prepare` fails.
+
+    It is None if the runtime has found that the files are of no use in another sandbox.
+    """
     limits = {"cpus", "memory_bytes", "disk_bytes", "processes"}
-    place = runtime.name + for_preparing(slot.sandbox).model_dump_json(exclude=limits)
+    sandbox = for_preparing(slot.sandbox).model_dump_json(exclude=limits)
+    place = f"{runtime.name} {runtime.image.id} {sandbox}"
     inputs = inputs_of(rollout.job.plan.cls, rollout.wire_task.row)
     key = hashlib.sha256(rollout.job.code_hash + place.encode() + inputs).hexdigest()[:32]
     failure, asked_at = runtime.node.folder / CACHE / f"{key}.failure", time.time()
@@ -59,16 +67,22 @@ def snapshot(
         finally:
             await preparing.close_now()
 
-    return cached(runtime.node, key, make)
+    async with cached(runtime.node, key, make) as entry:
+        if await runtime.has_lost(entry):
+            async with locked([entry / "lock"]):
+                if await runtime.has_lost(entry):
+                    await make(entry)
+        yield None if (entry / UNMOVABLE).exists() else entry
 
 
 async def run_prepare(rollout: RolloutContext, slot: RuntimeSlot) -> None:
     """Call `prepare`, on a copy of the task that has only the fields which it depends on."""
-    task, seconds, lease = rollout.task, rollout.timeout("setup"), rollout.attempt.lease
-    task = task.model_copy(deep=True)
-    hidden = vars(task).keys() - set(prepared_from(type(task)) or ())
-    for name in hidden:
-        del vars(task)[name]
+    cls, seconds, lease = type(rollout.task), rollout.timeout("setup"), rollout.attempt.lease
+    task = decode_task(cls, rollout.wire_task.row)
+    if hidden := cls.model_fields.keys() - set(prepared_from(cls) or ()):
+        for values in vars(task), task.__pydantic_private__ or {}:  # Any may come of a hidden one.
+            for name in values.keys() - (cls.model_fields.keys() - hidden):
+                del values[name]
     try:
         with Scope(rollout.services.clock, seconds) as scope:
             scope.lease = lease
@@ -79,8 +93,12 @@ async def run_prepare(rollout: RolloutContext, slot: RuntimeSlot) -> None:
         raise
     except (Exception, SystemExit) as error:
         slot.check()
-        if isinstance(error, AttributeError) and error.name in hidden:
-            text = f"prepare reads the field {error.name!r}. Name it in @rp.depends_on."
+        missing = error.name if hidden and isinstance(error, AttributeError) else None
+        if missing in hidden:
+            text = f"prepare reads the field {missing!r}. Name it in @rp.depends_on."
+            raise Fault("task", text) from None
+        if missing in cls.__private_attributes__:
+            text = f"prepare reads {missing!r}, and @rp.depends_on hides private attributes."
             raise Fault("task", text) from None
         raise Fault("task", error_text(error), outage_code(error)) from None
     slot.check()

@@ -35,6 +35,7 @@ THREADS_PER_PROCESS = 16  # For limits that the kernel counts in threads.
 # In a user namespace: to ignore modes as root does, and for the init to take another user's id.
 ROOTS_CAPABILITIES = ["CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_SETFCAP"]
 AGENTS_INSIDE = "/.rollpool-agents"
+UNMOVABLE = "unmovable"  # In a snapshot: its files work only at the path where they were made.
 _EXIT_S = 10.0
 _ONE_USER = "it has only the image's own user. Use the runtime 'docker'"
 
@@ -144,6 +145,10 @@ class LocalRuntime(Runtime):
     async def freeze(self, into: Path) -> int:
         """Make its files a snapshot in `into`. Returns how many bytes of it lie elsewhere."""
         raise NotImplementedError
+
+    async def has_lost(self, snapshot: Path) -> bool:
+        """Whether the part that lies elsewhere has gone. `freeze` is then called on it again."""
+        return False
 
     async def halt(self) -> None:
         """End the sandbox, and leave its files."""

@@ -79,13 +79,17 @@ class Docker(LocalRuntime):
             return await self._accept(listener)
 
     async def freeze(self, into: Path) -> int:
-        image, engine = f"localhost/rollpool-snapshot:{into.name}", self._engine
-        (into / "image").write_text(image)
+        if not (into / "image").exists():
+            (into / "image").write_text(f"localhost/rollpool-snapshot:{into.name}")
+        image, engine = (into / "image").read_text(), self._engine
         leftovers.note_undo(into, [engine.program, "rmi", image])
         commit = "commit", "--pause=false", self._container, image  # Only the init still runs.
         await engine.do("keep the prepared files", self.folder / "log", *commit)
         size = "container", "inspect", "--size", "--format={{.SizeRw}}", self._container
         return int(await engine.query(*size) or 0)
+
+    async def has_lost(self, snapshot: Path) -> bool:
+        return await self._engine.inspect((snapshot / "image").read_text()) is None
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
         assert self._launcher is not None

@@ -86,7 +86,8 @@ class Engine:
             return None
         found: Any = json.loads(text)
         config = found["OCIv1"]["config"] if self.kind == "buildah" else found[0].get("Config")
-        return msgspec.convert(config or {}, ImageConfig)
+        id = found.get("FromImageID") if self.kind == "buildah" else found[0].get("Id")
+        return msgspec.convert((config or {}) | {"Id": id}, ImageConfig)
 
     async def query(self, *arguments: str) -> str:
         """What the program prints, or "" if it fails."""

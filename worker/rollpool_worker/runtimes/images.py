@@ -21,6 +21,7 @@ class ImageConfig(msgspec.Struct, frozen=True, rename="pascal"):
     working_dir: str | None = None
     user: str | None = None
     entrypoint: list[str] | None = None
+    id: str | None = None  # The engine's, which changes when a name is given to another image.
 
     @property
     def variables(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 
@@ -16,16 +17,28 @@ _FIRST_SAMPLE_S, _LONGEST_SAMPLE_S = 0.25, 2.0
 _GUESS_WEIGHT_S, _MEAN_OVER_S = 1.0, 20.0
 
 
+class _Siblings:
+    """One attempt's sandboxes. They may depend on each other, so none waits for another's share."""
+
+    def __init__(self) -> None:
+        self.admitted = self.with_cpus = 0
+        self.turn = asyncio.Lock()
+
+
+_by_lease = weakref.WeakValueDictionary[int, _Siblings]()
+
+
 class NodeShare:
     """A command in the foreground reserves the sandbox's `cpus`. All other use is measured.
 
-    `waiting` surrounds each wait for the node.
+    `waiting` surrounds each wait for CPUs.
     """
 
     def __init__(
         self,
         budget: NodeBudget,
         sandbox: Sandbox,
+        lease: int,
         waiting: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.is_admitted = False
@@ -34,16 +47,16 @@ class NodeShare:
         self._counted = 0  # As much of that as the node's budget now holds.
         self._commands = self._turns = 0
         self._has_cpus = False
-        self._taking = asyncio.Lock()
+        self._siblings = _by_lease.setdefault(lease, _Siblings())
         self._sampling: asyncio.Task[None] | None = None
 
-    async def admit(self, at_once: bool, runs_program: bool) -> None:
-        """`at_once` is for a rollout that holds a share already: waiting could then deadlock."""
-        if at_once:
-            self._budget.memory.change(held=self._need.memory_bytes)
-        else:
-            with self._waiting():
+    async def admit(self, runs_program: bool) -> None:
+        async with self._siblings.turn:
+            if self._siblings.admitted:
+                self._budget.memory.change(held=self._need.memory_bytes)
+            else:
                 await self._budget.admit(self._need.memory_bytes)
+        self._siblings.admitted += 1
         self.is_admitted = True
         if runs_program:  # Until it is measured, or a thousand would start before the first was.
             self._mean = self._need.millicpus or _UNKNOWN_PROGRAM_MILLICPUS
@@ -57,23 +70,27 @@ class NodeShare:
             self._sampling.cancel()
         if self.is_admitted:
             self.is_admitted, self._mean = False, 0
+            self._siblings.admitted -= 1
             self._count()
             self._budget.memory.change(held=-self._need.memory_bytes)
 
     @contextlib.asynccontextmanager
     async def foreground(self) -> AsyncIterator[None]:
         """Hold the sandbox's CPUs. Its commands that run side by side share them."""
-        cpus, need = self._budget.cpus, self._need.millicpus
+        cpus, need, siblings = self._budget.cpus, self._need.millicpus, self._siblings
         if not (need and self.is_admitted):
             yield
             return
         self._commands += 1
         try:
             self._count()
-            async with self._taking:
-                if not (self._has_cpus or cpus.take_at_once(need)):
+            async with siblings.turn:
+                if siblings.with_cpus:
+                    cpus.change(held=0 if self._has_cpus else need)
+                elif not cpus.take_at_once(need):
                     with self._waiting():
                         await cpus.take(need)
+                siblings.with_cpus += not self._has_cpus
                 self._has_cpus = True
             yield
         finally:
@@ -81,6 +98,7 @@ class NodeShare:
             self._turns += 1
             if self._has_cpus and not self._commands:
                 self._has_cpus = False
+                siblings.with_cpus -= 1
                 cpus.change(held=-need)
             self._count()
 

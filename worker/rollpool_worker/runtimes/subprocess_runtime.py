@@ -20,12 +20,15 @@ from rollpool_worker.runtimes import leftovers
 from rollpool_worker.runtimes.base import (
     INIT_SCRIPT,
     PYTHON_FLAGS,
+    UNMOVABLE,
     LocalRuntime,
     no_images,
     python_environment,
+    run_program,
 )
 
 _ATTEMPT_VARIABLE = "ROLLPOOL_ATTEMPT"
+_NAMES_NO_PATH = '! grep -rqF --exclude="*.pyc" "$1" "$1" && [ -z "$(find "$1" -lname "$1*")" ]'
 
 
 class Subprocess(LocalRuntime):
@@ -78,7 +81,12 @@ class Subprocess(LocalRuntime):
         return await super().background(command, env=env)
 
     async def freeze(self, into: Path) -> int:
-        await self.copy(self._path, into / "files")
+        """A copy has another path, which would break files that name this one, as a venv's do."""
+        command = ["sh", "-c", _NAMES_NO_PATH, "sh", str(self._path)]
+        if await run_program(command, self.folder / "search"):
+            (into / UNMOVABLE).touch()
+        else:
+            await self.copy(self._path, into / "files")
         return 0
 
     async def stop(self) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -42,6 +42,7 @@ class Clock:
         self.soonest = math.inf  # No scope is due before this, so most ticks look at none.
         self.load = self._earlier_load = (0.0, 0.0)  # Seconds passed, and how many were busy.
         self._cpu_s = time.process_time()
+        self._paused: list[int] = []  # Leases.
 
     def busy_since(self, load: tuple[float, float]) -> float:
         """The share of the time that the worker had work to do, over one tick at least."""
@@ -50,18 +51,23 @@ class Clock:
 
     @contextmanager
     def paused(self, lease: int) -> Iterator[None]:
-        """Stop all the deadlines of one attempt: its stage's, its seats' and its tool calls'."""
-        with ExitStack() as stack:
-            for scope in [scope for scope in self.scopes if scope.lease == lease]:
-                stack.enter_context(scope.paused())
+        """Stop all the deadlines of one attempt, and also those that begin meanwhile."""
+        self._paused.append(lease)
+        try:
             yield
+        finally:
+            self._paused.remove(lease)
 
     def advance(self, elapsed: float) -> None:
         # A late tick shows a worker that wants more CPU than the machine gives it.
         before, self._cpu_s = self._cpu_s, time.process_time()
         busy = min(elapsed, max(self._cpu_s - before, elapsed - TICK_S))
         self._earlier_load, self.load = self.load, (self.load[0] + elapsed, self.load[1] + busy)
-        self.now = now = self.now + min(elapsed, _MOST_PER_TICK_S)
+        self.now = now = self.now + (step := min(elapsed, _MOST_PER_TICK_S))
+        if paused := set(self._paused):
+            for scope in self.scopes:
+                if scope.lease in paused and not scope.expired:
+                    scope.at += step
         if self.soonest <= now:
             for scope in [scope for scope in self.scopes if scope.at <= now]:
                 scope.expire()

@@ -12,6 +12,7 @@ from rollpool_broker.core.monitor.bottleneck import diagnose
 from rollpool_broker.core.monitor.history import EndedRollout, story_so_far
 from rollpool_broker.core.state import Lease, Stage
 from rollpool_protocol.messages.history import Bottleneck, Limit, Moment, Running, Span, Story
+from rollpool_protocol.messages.wire import PREPARATION
 
 _JUDGED_ROLLOUTS = 2000
 _JUDGED_S, _JUDGED_LIFETIMES = 60.0, 5
@@ -39,7 +40,8 @@ def stories_of(ledger: Ledger, id: str) -> list[Story]:
 def leases_by_age(ledger: Ledger) -> Iterable[Lease]:
     """Oldest first. Lease ids rise, and each worker's leases are in their order."""
     by_worker = (worker.leases.values() for worker in ledger.workers.values())
-    return heapq.merge(*by_worker, key=lambda lease: lease.id)
+    leases = heapq.merge(*by_worker, key=lambda lease: lease.id)
+    return (lease for lease in leases if lease.rollout.task.rollout_index != PREPARATION)
 
 
 def oldest(ledger: Ledger, most: int = 20, run: str | None = None) -> list[Running]:

@@ -15,7 +15,7 @@ from rollpool_protocol.messages.status import (
     ServerStatus,
     WorkerStatus,
 )
-from rollpool_protocol.messages.wire import Policy, StatusRequest, Vitals, Weights
+from rollpool_protocol.messages.wire import PREPARATION, Policy, StatusRequest, Vitals, Weights
 
 _UNMEASURED = Vitals("", 0.0, 0, 0.0)
 _BRIEFLY = StatusRequest()
@@ -47,7 +47,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
     return PoolStatus(
         pid=pid,
         queued=queued,
-        in_flight=sum(len(worker.leases) for worker in ledger.workers.values()),
+        in_flight=sum(job.running for job in ledger.jobs.values()),
         finished=ledger.finished,
         workers_lost=ledger.workers_lost,
         nodes=[_node_status(node) for node in ledger.nodes.values()],
@@ -68,7 +68,7 @@ def pool_status(ledger: Ledger, pid: int, asked: StatusRequest = _BRIEFLY) -> Po
 def take_sample(ledger: Ledger) -> None:
     ledger.history.sample(
         sum(len(job.queue) for job in ledger.backlog.values()),
-        sum(len(worker.leases) for worker in ledger.workers.values()),
+        sum(job.running for job in ledger.jobs.values()),
         sum(worker.connected for worker in ledger.workers.values()),
     )
 
@@ -112,7 +112,7 @@ def _node_status(node: Node) -> NodeStatus:
 
 
 def _run_status(run: Run) -> RunStatus:
-    count = Counter(rollout.stage for rollout in run.rollouts.values())
+    count = Counter(r.stage for r in run.rollouts.values() if r.task.rollout_index != PREPARATION)
     policy = run.policy or Policy(run.name)
     return RunStatus(
         name=run.name,

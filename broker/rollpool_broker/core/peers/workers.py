@@ -218,7 +218,8 @@ def _loaded(
         if report.has_turns:
             job.workload.expect_turns()
         if report.sandboxes is not None and worker.hello is not None:
-            ledger.sandbox_nodes.setdefault(worker.hello.node, SandboxNode(report.sandboxes))
+            node = SandboxNode(report.sandboxes, worker.hello)
+            ledger.sandbox_nodes.setdefault(worker.hello.node, node)
             job.has_sandboxes, job.stuck_at = True, -1
         if job.dispatch_from is None:
             job.dispatch_from = ledger.now + _EVEN_START_S

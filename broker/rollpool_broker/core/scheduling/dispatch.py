@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 
 from rollpool_broker.core.admission.caches import Episode
 from rollpool_broker.core.ledger import Ledger
@@ -26,10 +27,6 @@ def dispatch(ledger: Ledger) -> None:
             ledger.send(worker, permit)
 
 
-def _share(job: Job) -> float:
-    return (job.running + 1) / job.spec.priority
-
-
 def _fill_workers(ledger: Ledger) -> None:
     """Each free slot goes to the job that is furthest below its share, so none starves."""
     jobs: list[Job] = []
@@ -37,7 +34,9 @@ def _fill_workers(ledger: Ledger) -> None:
         if job.stuck_at == ledger.sandbox_changes:
             continue
         job.blocked = False
-        if not job.queue:
+        while job.preparations and job.dispatch_from is not None and not job.has_sandboxes:
+            sandboxes.skip(ledger, next(iter(job.preparations.values())))
+        if not (job.queue or job.preparations):
             del ledger.backlog[id]
         elif not job.failed:
             if job.offered_at != ledger.worker_index.generation:
@@ -51,10 +50,10 @@ def _fill_workers(ledger: Ledger) -> None:
                 sort_queue(job, ledger.now)
     last, free = None, None
     while jobs:
-        job = jobs[0] if len(jobs) == 1 else min(jobs, key=_share)
+        job = jobs[0] if len(jobs) == 1 else min(jobs, key=attrgetter("share"))
         if job.has_sandboxes:
             last = None
-            if not (_start_sandbox(ledger, job) and job.queue):
+            if not _start_sandbox(ledger, job):
                 job.stuck_at = ledger.sandbox_changes
                 jobs.remove(job)
             continue
@@ -72,15 +71,16 @@ def _fill_workers(ledger: Ledger) -> None:
             jobs.remove(job)
 
 
-def _start_sandbox(ledger: Ledger, job: Job, only_preparing: bool = False) -> bool:
-    """Lease one rollout of a job that has sandboxes. Returns whether there was one to lease."""
-    if (choice := sandboxes.choose(ledger, job, only_preparing)) is None:
+def _start_sandbox(ledger: Ledger, job: Job) -> bool:
+    """Lease a rollout of a job that has sandboxes, or else a preparation. Says if there was one."""
+    episode = None
+    if choice := sandboxes.choose(ledger, job):
+        job.queue.move_to_end(choice[0].serial, last=False)
+        count, episode = _admissible(ledger, job, 1)
+        choice = choice if count else None
+    if not (choice := choice or sandboxes.choose_preparation(ledger, job)):
         return False
     rollout, nodes = choice
-    job.queue.move_to_end(rollout.serial, last=False)
-    count, episode = _admissible(ledger, job, 1)
-    if not count:
-        return _start_sandbox(ledger, job, only_preparing=True)
     node_of = partial(sandboxes.node_of, ledger)
     workers = ledger.worker_index.take(job.spec.id, 1, lambda worker: node_of(worker) in nodes)
     for worker in workers:

@@ -35,8 +35,6 @@ def _urgency(rollout: Rollout) -> tuple[float, float]:
     job, task = rollout.job, rollout.task
     if rollout.attempts or task.rollout_index == wire.WHOLE_GROUP:
         return -math.inf, 0
-    if task.rollout_index == wire.PREPARATION:
-        return math.inf, 0
     seen = job.group_lengths.get(task.group_id, [])
     if not (seen or task.expected_tokens or task.rollout_index):
         return task.due, -math.inf  # One of each unknown group goes first, to show its length.

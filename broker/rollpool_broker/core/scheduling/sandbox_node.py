@@ -22,6 +22,7 @@ class SandboxNode:
     """
 
     offer: wire.SandboxOffer
+    hello: wire.WorkerHello  # Of any of its workers.
     memory_used: int = 0
     starting: dict[int, float] = field(default_factory=dict)  # By lease, since when.
     preparing: dict[int, tuple[bytes, float]] = field(default_factory=dict)  # Likewise, with keys.
@@ -41,9 +42,9 @@ class SandboxNode:
     def is_preparing(self, key: bytes) -> bool:
         return any(key == other for other, _ in self.preparing.values())
 
-    def add(self, lease: int, needs: wire.SandboxNeeds, now: float) -> None:
-        self.memory_used += needs.memory_bytes
-        if needs.key and needs.key not in self.prepared:
+    def add(self, lease: int, task: wire.WireTask, now: float) -> None:
+        self.memory_used += (needs := task.needs).memory_bytes
+        if needs.key and (needs.key not in self.prepared or task.rollout_index == wire.PREPARATION):
             self.preparing[lease] = needs.key, now
         else:
             self.starting[lease] = now
@@ -52,6 +53,6 @@ class SandboxNode:
         """A lease that ends counts as well, so that siblings do not fail one after another."""
         self.starting.pop(lease, None)
         if preparing := self.preparing.pop(lease, None):
-            self.prepared[preparing[0]] = Prepared(now, now - preparing[1])
+            self.prepared.setdefault(preparing[0], Prepared(now, now - preparing[1]))
             if len(self.prepared) > _REMEMBERED:
                 self.prepared.popitem(last=False)
