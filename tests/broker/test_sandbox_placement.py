@@ -88,6 +88,15 @@ def test_one_rollout_goes_ahead_and_its_siblings_follow_it(nodes):
     assert nodes.given().keys() == {name}
 
 
+def test_one_that_is_cancelled_while_it_prepares_leaves_that_to_one_sibling(nodes):
+    nodes.play("group", 4, b"key")
+    [(name, [first])] = nodes.given().items()
+    nodes.say("client", wire.Cancel(first.task.id))
+    nodes.finish(name, first)
+    nodes.advance(5)
+    assert sum(counts(nodes.given()).values()) == 1
+
+
 def test_an_idle_node_takes_over_what_has_waited_as_long_as_preparing_took(nodes):
     nodes.play("group", 3, b"key", memory=10)
     [(name, [first])] = nodes.given().items()

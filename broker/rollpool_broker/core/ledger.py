@@ -180,6 +180,8 @@ class Ledger:
         if job.spec.requires is not None:
             lease.worker.use(job.spec.requires.resources, -1)
         if lease.node is not None:
+            if lease.rollout.cancelled or not lease.worker.connected:  # It may have made nothing.
+                lease.node.preparing.pop(lease.id, None)
             self.note_started(lease)
             lease.node.memory_used -= lease.needs.memory_bytes
         for episode in lease.episodes.values():

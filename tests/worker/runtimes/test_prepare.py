@@ -153,6 +153,29 @@ async def test_two_foreground_workers_give_their_images_different_names():
     assert len(names) == 2
 
 
+class Paired(Prepared):
+    async def play(self, episode: rp.Episode):
+        await episode.ask()
+        await episode.seat("other", own_runtime=True).ask("Look.")
+
+
+class Pairs(Workshop):
+    other: rp.Agent
+
+
+def test_a_seat_with_its_own_runtime_starts_from_the_snapshot_on_a_full_node(
+    model, log, monkeypatch
+):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "500")
+    model.script = in_turn(("bash", {"command": "cat src/name src/gone && rm src/gone"}))
+    agent = model.agent(harness="bash")
+    task = Paired(log=log.path, sandbox=rp.Sandbox(cpus=1, memory_bytes=300 << 20))
+    with rp.Pool(workers=1) as pool:
+        futures = [pool.submit(Pairs(other=agent), task, agent) for _ in range(3)]
+        seen = [results(future.result(60).seats["other"]) for future in futures]
+    assert (seen, log.repos()) == ([["first"]] * 3, ["first"])
+
+
 def test_the_network_can_be_open_for_prepare_alone(isolating, model, log):
     with socket.create_server(("127.0.0.1", 0)) as server:
         line = f"exec 3<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"

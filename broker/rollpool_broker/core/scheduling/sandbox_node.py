@@ -50,7 +50,7 @@ class SandboxNode:
             self.starting[lease] = now
 
     def note_started(self, lease: int, now: float) -> None:
-        """A lease that ends counts as well, so that siblings do not fail one after another."""
+        """A lease that fails counts as well, so that siblings do not fail one after another."""
         self.starting.pop(lease, None)
         if preparing := self.preparing.pop(lease, None):
             self.prepared.setdefault(preparing[0], Prepared(now, now - preparing[1]))
