@@ -91,7 +91,7 @@ def test_one_rollout_goes_ahead_and_its_siblings_follow_it(nodes):
 def test_one_that_is_cancelled_while_it_prepares_leaves_that_to_one_sibling(nodes):
     nodes.play("group", 4, b"key")
     [(name, [first])] = nodes.given().items()
-    nodes.say("client", wire.Cancel(first.task.id))
+    nodes.say("client", wire.Cancel(first.task.id, first.task.ticket))
     nodes.finish(name, first)
     nodes.advance(5)
     assert sum(counts(nodes.given()).values()) == 1

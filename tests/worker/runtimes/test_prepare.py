@@ -1,6 +1,7 @@
 """`Task.prepare`: it runs once for a node, and every sandbox starts from its frozen files."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -287,6 +288,18 @@ def test_the_next_groups_are_prepared_while_the_trainer_steps(model, log):
         batches.close()
     assert log.repos()[:4] == ["repo0", "repo1", "repo2", "repo3"]
     assert len(set(log.repos())) == len(log.repos())
+
+
+def test_preparations_do_not_pile_up_while_the_nodes_have_no_room(model, log, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "500")
+    agent = model.agent(sandbox=rp.Sandbox(memory_bytes=300 << 20))
+    settings = {"groups": 1, "group_size": 2, "max_staleness": 20, "keep": None, "shuffle": False}
+    with rp.Pool(workers=1) as pool:
+        batches = pool.batches(Repos(log=log.path, size=40), agent, **settings)
+        played = {next(batches).traces[0].task["repo"] for _ in range(5)}
+        steps = list(batches._stream._preparations.values())
+        batches.close()
+    assert not played & {json.loads(step.task.row)["repo"] for step in steps}
 
 
 async def test_the_cache_drops_what_was_used_longest_ago_and_never_what_is_in_use(

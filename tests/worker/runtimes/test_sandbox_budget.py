@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from rollpool_worker.runtimes import budget
 from rollpool_worker.runtimes.node_files import SandboxNode
 from rollpool_worker.runtimes.node_share import NodeShare
 from rollpool_worker.runtimes.subprocess_runtime import Subprocess
+from rollpool_worker.usercode.clock import Clock, Expired, Scope
 from support.holding import hold
 from support.model import calls
 from support.processes import wait_until
@@ -97,27 +98,22 @@ def test_commands_take_turns_at_the_cpus_and_their_wait_uses_up_no_limit(model, 
     assert max(trace.span.sandbox_s for trace in traces) > 4
 
 
-def test_a_call_that_begins_while_its_sibling_waits_for_cpus_is_not_charged_either(model, tmp_path):
-    class Hog(Question):
-        async def setup(self, runtime: rp.Runtime):
-            await until_made("admitted")
-            await runtime.run(["sh", "-c", f"touch {tmp_path}/hogged; sleep 5"])
+async def test_a_deadline_that_begins_during_a_wait_for_the_node_stands_still_too():
+    def let_pass(seconds):
+        for _ in range(seconds * 10):
+            clock.advance(0.1)
 
-    class Pair(Question):
-        async def setup(self, runtime: rp.Runtime):
-            (tmp_path / "admitted").touch()
-            await until_made("hogged")
-
-    async def until_made(name):
-        while not (tmp_path / name).exists():
-            await asyncio.sleep(0.02)
-
-    both = calls(*[("bash", {"command": "echo ok"})] * 2)
-    model.script = lambda request: both if (request.prompt, request.turn) == ("pair", 1) else "42"
-    agent = model.agent(harness="bash", timeouts={"tool": 3}, sandbox=rp.Sandbox(cpus=1))
-    with rp.Pool(workers=1) as pool:
-        pool.submit(Quiz(), Hog(), agent)
-        assert results(play(pool, agent, Pair(prompt="pair"))) == ["ok\n"] * 2
+    clock, expired = Clock(), []
+    with suppress(Expired), ExitStack() as stack:
+        with clock.paused(lease=7):
+            call = stack.enter_context(Scope(clock, 2))
+            call.lease = 7
+            let_pass(10)
+        for _ in range(3):
+            let_pass(1)
+            expired.append(call.expired)
+        await asyncio.sleep(0)
+    assert (expired[0], expired[-1]) == (False, True)
 
 
 class Meeting(Question):
