@@ -297,7 +297,7 @@ def test_preparations_do_not_pile_up_while_the_nodes_have_no_room(model, log, mo
     with rp.Pool(workers=1) as pool:
         batches = pool.batches(Repos(log=log.path, size=40), agent, **settings)
         played = {next(batches).traces[0].task["repo"] for _ in range(5)}
-        steps = list(batches._stream._preparations.values())
+        steps = list(batches._current._stream._preparations.values())
         batches.close()
     assert not played & {json.loads(step.task.row)["repo"] for step in steps}
 

@@ -53,9 +53,6 @@ class SecondarySeat(RolloutContext):
 
     async def open_runtime(self, sandbox: Sandbox | None = None) -> Runtime:
         with self.scope.paused():  # A shared runtime pauses only the main agent's scope.
-            if self.own_runtime and (self.task.sandbox or self._main.job.agent.sandbox):
-                # First, so that no rollout holds a share of the node while it waits for one.
-                await self._main.open_runtime()
             return await super().open_runtime(sandbox)
 
     def _supply(self, wanted: type) -> object:
