@@ -80,7 +80,7 @@ def _require_extra() -> None:
     if missing:
         raise UsageError(
             f"serving a model on this machine needs {' and '.join(missing)}. Install the extra "
-            "'local': run `pip install '.[local]'` in your clone of rollpool."
+            "'local': run `pip install 'rollpool[local]'`."
         )
 
 

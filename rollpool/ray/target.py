@@ -31,8 +31,7 @@ class OnRay:
             raise UsageError(f"the pool decides the Ray option {reserved[0]}. Leave it out.")
         if not importlib.util.find_spec("ray"):
             raise UsageError(
-                "nodes= needs Ray. Install the extra 'ray': run `pip install '.[ray]'` in your "
-                "clone of rollpool."
+                "nodes= needs Ray. Install the extra 'ray': run `pip install 'rollpool[ray]'`."
             )
         self.nodes = nodes if isinstance(nodes, Elastic) else Elastic(nodes, nodes)
         self.settings = settings

@@ -20,8 +20,8 @@ try:
     from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 except ImportError as error:
     raise UsageError(
-        f"this needs TRL 1.20 ({error}). Install the extra 'trl': run `pip install '.[trl]'` in "
-        "your clone of rollpool."
+        f"this needs TRL 1.20 ({error}). Install the extra 'trl': run "
+        "`pip install 'rollpool[trl]'`."
     ) from error
 
 __all__ = ["RolloutLoop"]

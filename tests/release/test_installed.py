@@ -54,7 +54,7 @@ def test_from_a_wheel(tmp_path, model):
     local = [command, "run", "arithmetic", "-n", "1", "--model", "m", "--local"]
     refused = subprocess.run(local, capture_output=True, text=True, cwd=tmp_path)
     assert refused.returncode == 2
-    assert "[local]" in refused.stderr and "Traceback" not in refused.stderr
+    assert "rollpool[local]" in refused.stderr and "Traceback" not in refused.stderr
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
