@@ -17,6 +17,7 @@ NOT_RUN = {
     "pip install": "installs from a package registry",
     '[project.entry-points."': "needs an install; tests/authoring/test_init.py makes one",
     "rollpool validate my-tasks": "needs an install; tests/authoring/test_init.py makes one",
+    " my-repairs": "needs an install; tests/authoring/test_init.py makes one",
     "make demo": "installs, and downloads a model; tests/release/ does both",
     "make test": "runs this suite",
     "pytest -m heavy": "runs a part of this suite",

@@ -41,7 +41,8 @@ def test_the_index_links_to_every_page():
 
 
 def test_every_extra_is_listed():
-    listed = re.findall(r"^\| (`.*?) \|", prose("installing.md"), re.MULTILINE)
+    section = prose("installing.md").split("\n## Extras")[1].split("\n## ")[0]
+    listed = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     assert set(re.findall(r"[\w-]+", " ".join(listed))) == EXTRAS.keys()
 
 
