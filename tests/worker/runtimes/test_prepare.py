@@ -295,8 +295,9 @@ def test_preparations_do_not_pile_up_while_the_nodes_have_no_room(model, log, mo
     agent = model.agent(sandbox=rp.Sandbox(memory_bytes=300 << 20))
     settings = {"groups": 1, "group_size": 2, "max_staleness": 20, "keep": None, "shuffle": False}
     with rp.Pool(workers=1) as pool:
-        batches = pool.batches(Repos(log=log.path, size=40), agent, **settings)
-        played = {next(batches).traces[0].task["repo"] for _ in range(5)}
+        list(pool.run(repos := Repos(log=log.path, size=12), agent))  # As an earlier epoch has.
+        batches = pool.batches(repos, agent, **settings)
+        played = {next(batches).traces[0].task["repo"] for _ in range(3)}
         steps = list(batches._current._stream._preparations.values())
         batches.close()
     assert not played & {json.loads(step.task.row)["repo"] for step in steps}
