@@ -89,7 +89,7 @@ class RuntimeSlot(Part):
         self._is_prepared = rollout.job.plan.prepares and sandbox is None
         self._to_build = None if self.sandbox.image else self.sandbox.build
         self._in_use = contextlib.AsyncExitStack()  # Keeps what it starts from in the node's cache.
-        self._start_tried = self.is_open = False
+        self._start_tried = self.is_open = self._is_for_snapshot = False
         self.handle = cast(Runtime, RuntimeHandle(self))
         rollout.teardowns.insert(0, Teardown(self._close, _LEAST_STOP_S))
 
@@ -103,7 +103,7 @@ class RuntimeSlot(Part):
         slot = RuntimeSlot(self._rollout, self._first)
         slot.sandbox = snapshots.for_preparing(self.sandbox)
         slot.artifacts = {}  # Only one of its many rollouts would have them.
-        slot._is_prepared, slot._number = False, -1 - self._number
+        slot._is_for_snapshot, slot._is_prepared, slot._number = True, False, -1 - self._number
         return slot
 
     async def freeze(self, into: Path) -> int:
@@ -248,7 +248,7 @@ class RuntimeSlot(Part):
             if self._to_build is not None:
                 image = await self._in_use.enter_async_context(built(local, self._to_build))
                 self.sandbox = self.sandbox.model_copy(update={"image": image})
-            await local.prepare(self.sandbox)
+            await local.provide(self.sandbox)
             if self._is_prepared and self._first is not self and self._first._local is not None:
                 local.snapshot = self._first._local.snapshot
             elif self._is_prepared and local.has_snapshots:
@@ -263,9 +263,8 @@ class RuntimeSlot(Part):
             if local is not None:
                 with scope.paused():
                     if local.is_on_node:
-                        runs_program = rollout.job.agent.harness not in LOOPS
                         with self.waiting():
-                            await self.share.admit(runs_program and self._first is self)
+                            await self._admit()
                             await turn.enter_async_context(self._node.turn_to_start())
                     else:
                         await local.rent(self._name(), self.sandbox)
@@ -281,6 +280,12 @@ class RuntimeSlot(Part):
         self.is_open = True
         if self._first is self and rollout.job.sandbox_offer is not None:
             rollout.services.core.report_started(rollout.attempt)
+
+    def _admit(self) -> Awaitable[None]:
+        job = self._rollout.job
+        runs_program = self._first is self and job.agent.harness not in LOOPS
+        # A seat may wait for this snapshot while its rollout holds the memory that is needed.
+        return self.share.admit(runs_program, at_once=self._is_for_snapshot and bool(job.seats))
 
     def _call(self, scope: Scope, method: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
         return self._rollout.services.user.call(

@@ -41,7 +41,7 @@ class Apptainer(LocalRuntime):
         )
         self.check_mounts(sandbox.mounts)
 
-    async def prepare(self, sandbox: Sandbox) -> None:
+    async def provide(self, sandbox: Sandbox) -> None:
         """Fetch the image. It is kept unpacked, so a start needs neither FUSE nor unpacking."""
         if sandbox.image is None:
             raise UsageError(needs_image(self.name))

@@ -77,7 +77,7 @@ class LocalRuntime(Runtime):
     def hide(self, packages: frozenset[str]) -> None:
         """Keep these packages out of sight, if this runtime is one that shows the worker's."""
 
-    async def prepare(self, sandbox: Sandbox) -> None:
+    async def provide(self, sandbox: Sandbox) -> None:
         """Do slow work that sandboxes share, such as a pull. It takes no turn to start."""
 
     async def rent(self, name: str, sandbox: Sandbox) -> None:

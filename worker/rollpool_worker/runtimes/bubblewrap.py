@@ -66,7 +66,7 @@ class Bubblewrap(LocalRuntime):
         self._program = find_bubblewrap()
         self.check_mounts([*_shown_paths(), *sandbox.mounts])
 
-    async def prepare(self, sandbox: Sandbox) -> None:
+    async def provide(self, sandbox: Sandbox) -> None:
         if sandbox.image is not None:
             self._python = await portable_python.provide(self.node)
 

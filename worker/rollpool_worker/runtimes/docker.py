@@ -27,7 +27,7 @@ class Docker(LocalRuntime):
     def shares_network(self, sandbox: Sandbox) -> bool:
         return False  # An open network is the engine's bridge, with a loopback of its own.
 
-    async def prepare(self, sandbox: Sandbox) -> None:
+    async def provide(self, sandbox: Sandbox) -> None:
         if (image := sandbox.image) is None:
             raise UsageError(needs_image(self.name))
         self._python = await portable_python.provide(self.node)

@@ -50,9 +50,9 @@ class NodeShare:
         self._siblings = _by_lease.setdefault(lease, _Siblings())
         self._sampling: asyncio.Task[None] | None = None
 
-    async def admit(self, runs_program: bool) -> None:
+    async def admit(self, runs_program: bool, at_once: bool = False) -> None:
         async with self._siblings.turn:
-            if self._siblings.admitted:
+            if at_once or self._siblings.admitted:
                 self._budget.memory.change(held=self._need.memory_bytes)
             else:
                 await self._budget.admit(self._need.memory_bytes)
