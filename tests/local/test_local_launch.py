@@ -31,7 +31,7 @@ def test_importing_the_launcher_loads_nothing_heavy():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[local\]'"), local_server("any"):
+    with pytest.raises(UsageError, match=r"pip install 'rollpool\[local\]'"), local_server("any"):
         pass
 
 
