@@ -222,3 +222,17 @@ def test_a_standstill_is_named_before_what_the_last_rollouts_showed():
     fleet.crash("worker", own_fault=False)
     assert limit_after(1).limit == "no_workers"
     assert "with 3 queued" in limit_after(600).sentence
+
+
+def test_an_episode_whose_worker_is_lost_keeps_its_room():
+    fleet = Fleet(a=[10_000])
+    fleet.queue("g", size=10)
+    first, *others = fleet.started()
+    fleet.report(first, 8000)
+    fleet.worker("heir", 1000)
+    fleet.load("heir")
+    fleet.crash("worker", own_fault=False)
+    fleet.advance(1)
+    assert [assign.attempt for assign in fleet.assigned("heir")] == [2] * (1 + len(others))
+    [cache] = fleet.core.ledger.scheduler.servers["a"].caches
+    assert cache.tokens == 8000

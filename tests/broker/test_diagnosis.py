@@ -27,6 +27,7 @@ def test_waits_that_are_not_the_models_are_not_blamed_on_it():
 
 def test_the_start_of_a_run_is_not_a_lack_of_room():
     assert diagnose([span(queue=5, model=1)] * 8, whole=True).limit == "model"
+    assert "with 100% of" in diagnose([span(queue=5, model=1)] * 8, whole=True).sentence
     in_turn = [span(queue=5 + turn, model=1) for turn in range(8)]
     assert diagnose(in_turn, whole=True).limit == "queue"
 

@@ -184,6 +184,8 @@ class Ledger:
                 lease.node.preparing.pop(lease.id, None)
             self.note_started(lease)
             lease.node.memory_used -= lease.needs.memory_bytes
+        if 0 in lease.episodes:
+            lease.rollout.context_tokens = lease.episodes[0].tokens
         for episode in lease.episodes.values():
             self.scheduler.release(episode, finished=lease.digest is not None)
             episode.owner = None  # A cycle would keep the rollout's log until the next collection.

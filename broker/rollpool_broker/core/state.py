@@ -139,6 +139,7 @@ class Rollout:
     losses: int = 0  # Workers that were lost while they held it.
     lease: Lease | None = None  # Its present attempt.
     queue: Queue | None = None  # The queue that it waits in.
+    context_tokens: int = 0  # Of its last attempt, which the next one's replay returns to.
     # The rest is for `PoolHistory`.
     steps: list[Step] | None = None  # None for as long as it takes only the usual steps.
     queued_at: float | None = None  # When it was first queued.

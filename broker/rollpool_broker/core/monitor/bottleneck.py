@@ -81,11 +81,14 @@ def diagnose(
         suspects = shares | waits
         suspects["model"] -= held + paused
         suspects["queue"] -= queued + sandboxes
+        starting = 0.0
         if whole:  # Until the first rollout begins, workers are starting, and are not full.
             begun = min(span.started_at for span in spans)
-            suspects["queue"] -= sum(max(0, begun - span.queued_at) for span in spans) / total
+            starting = sum(max(0, begun - span.queued_at) for span in spans) / total
+            suspects["queue"] -= starting
         limit = max(_ADVICE, key=suspects.__getitem__)
-        sentence = _ADVICE[limit].format(share=f"{(shares | waits)[limit]:.0%}")
+        share = (shares | waits)[limit] - starting * (limit == "queue")
+        sentence = _ADVICE[limit].format(share=f"{min(1, share / (1 - starting or 1)):.0%}")
     return Bottleneck(limit, sentence, shares, mean_s, len(spans))
 
 

@@ -68,6 +68,7 @@ def admit(ledger: Ledger, rollout: Rollout) -> Episode | None:
     tokens = int(job.workload.opening.value) or len(rollout.task.row) // _BYTES_PER_TOKEN
     episode, route = _episode(ledger, rollout, 0, tokens), route_of(ledger, job)
     if rollout.attempts or not job.spec.adaptive:  # An episode is admitted once.
+        episode.tokens = max(tokens, rollout.context_tokens)
         episode.cache = scheduler.place_regardless(route, episode)
     else:
         episode.cache = scheduler.place(route, episode)
