@@ -4,6 +4,7 @@ Each time ends when the model server has a call from the new worker.
 """
 
 import argparse
+import contextlib
 import os
 import signal
 import statistics
@@ -53,7 +54,8 @@ def _trial(pool: rp.Pool, model: SimulatedModel, fault: signal.Signals | None) -
         [pid] = [worker["pid"] for worker in pool.status()["workers"]]
         seconds = _until_next_call(model, lambda: os.kill(pid, fault))
         if fault is signal.SIGSTOP:
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # Its node may have killed it.
+                os.kill(pid, signal.SIGKILL)
     model.release()
     if (trace := futures[0].result(_PATIENCE_S)).reward != 1:
         sys.exit(f"the rollout earned {trace.reward}, so the figures are void: {trace.error}")
