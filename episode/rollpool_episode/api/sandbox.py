@@ -81,6 +81,11 @@ def overridden(task: Sandbox | None, agent: Sandbox | None) -> Sandbox:
     return (task or Sandbox()).model_copy(update=changes)
 
 
+def is_wide_open(sandbox: Sandbox) -> bool:
+    """Whether its network is open, with no list to hold it to."""
+    return sandbox.network == "open" and not (sandbox.allow or sandbox.block)
+
+
 class Rule(NamedTuple):
     """One entry of an allow or block list."""
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from rollpool_episode.api.runtime import Process, Runtime, Sandbox
+from rollpool_episode.api.sandbox import is_wide_open
 from rollpool_episode.errors import InfrastructureError
 from rollpool_protocol.errors import UsageError
 from rollpool_protocol.text import shorten
@@ -99,9 +100,7 @@ class LocalRuntime(Runtime):
         return {name: limit for name, limit in asked.items() if limit}
 
     def shares_network(self, sandbox: Sandbox) -> bool:
-        return not self.isolated or (
-            sandbox.network == "open" and not (sandbox.allow or sandbox.block)
-        )
+        return not self.isolated or is_wide_open(sandbox)
 
     def new_gateway(self) -> Gateway:
         return Gateway(self.channel)

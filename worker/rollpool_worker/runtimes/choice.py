@@ -5,7 +5,7 @@ from importlib import import_module
 
 from rollpool_episode.api.agent import DEFAULT_RUNTIME, Agent
 from rollpool_episode.api.runtime import Runtime
-from rollpool_episode.api.sandbox import Sandbox, overridden
+from rollpool_episode.api.sandbox import Sandbox, is_wide_open, overridden
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes.base import LocalRuntime
 from rollpool_worker.runtimes.budget import Amounts
@@ -43,7 +43,7 @@ def choose(agent: Agent, asked: Sandbox | None, node: SandboxNode) -> tuple[Runt
             f"runtime {name!r} cannot give. Use the runtime 'bubblewrap', 'docker' or 'apptainer'."
         )
     has_snapshots = isinstance(runtime, LocalRuntime) and runtime.has_snapshots
-    is_open = sandbox.network == "open" and not has_policy
+    is_open = is_wide_open(sandbox)
     if runtime.isolated and not has_snapshots and sandbox.prepare_network == "open" and not is_open:
         raise UsageError(
             f"the runtime {name!r} has no snapshots, so `prepare` runs in the agent's own sandbox, "

@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 from rollpool_episode.api.runtime import Sandbox
+from rollpool_episode.api.sandbox import is_wide_open
 from rollpool_protocol.errors import UsageError
 from rollpool_worker.runtimes import leftovers, portable_python
 from rollpool_worker.runtimes.base import THREADS_PER_PROCESS, LocalRuntime, needs_image
@@ -38,7 +39,6 @@ class Docker(LocalRuntime):
         image = (self.snapshot / "image").read_text() if self.snapshot else str(sandbox.image)
         (socket_folder := self.folder / "link").mkdir()
         socket_folder.chmod(0o755)
-        is_open = sandbox.network == "open" and not (sandbox.allow or sandbox.block)
         mounts = {portable_python.INSIDE: self._python, _SOCKET_FOLDER: socket_folder}
         command = [
             *(*self._engine.cli, "run", "--rm", "--pull=never", f"--name={container}"),
@@ -52,7 +52,7 @@ class Docker(LocalRuntime):
                 "--cap-drop=MKNOD",
             ),
             *("--no-healthcheck", "--log-driver=none", "--stop-timeout=0", "--hostname=sandbox"),
-            *([] if is_open else ["--network=none"]),
+            *([] if is_wide_open(sandbox) else ["--network=none"]),
             # Docker fills these from its config file, password and all, unless they are named.
             *(f"--env={proxy}" for proxy in PROXIES),
             *_resources(sandbox, self._engine.controllers),

@@ -24,7 +24,6 @@ class SandboxNode:
     def __init__(self, node_folder: Path, worker: str) -> None:
         self.folder, self.worker = node_folder, worker
         self.budget = NodeBudget(node_folder, worker)
-        self.images: set[tuple[str, str]] = set()  # Those known to be here, by runtime.
         self.engines: dict[str, Engine] = {}  # By their programs.
         self._numbers = itertools.count()
         slots = _STARTS_PER_CPU * self.budget.whole.millicpus // 1000

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from rollpool_episode.api.runtime import Sandbox
+from rollpool_episode.api.sandbox import is_wide_open
 from rollpool_episode.errors import InfrastructureError, describe
 from rollpool_episode.secrets import Secrets
 from rollpool_protocol import log
@@ -120,7 +121,7 @@ class Hosted(LocalRuntime):
             for size in (sandbox.memory_bytes, sandbox.disk_bytes)
         )
         cpus = math.ceil(sandbox.cpus) if sandbox.cpus and provider.whole_units else sandbox.cpus
-        is_open = sandbox.network == "open" and not (sandbox.allow or sandbox.block)
+        is_open = is_wide_open(sandbox)
         return EnvironmentFactory.create_environment(
             kind,
             self.folder / "environment",
